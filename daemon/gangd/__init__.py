@@ -1,0 +1,3 @@
+"""A gang scheduler for clusters without Kubernetes."""
+
+VERSION = "0.1.0"

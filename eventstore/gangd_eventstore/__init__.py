@@ -1,0 +1,1 @@
+"""The SQLite log. It knows nothing of scheduling."""

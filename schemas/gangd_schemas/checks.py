@@ -1,0 +1,294 @@
+"""What makes an event invalid whatever the state of the cluster."""
+
+import graphlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from gangd_schemas import events, limits, names
+from gangd_schemas.errors import invalid, quoted, suggestion
+from gangd_schemas.events import Event, JobSubmitted, NodeJoined, Policy, QueueConfigured, Role
+from gangd_schemas.quantities import (
+    GPU,
+    UNIT,
+    Amounts,
+    Duration,
+    Quantity,
+    format_amount,
+    parse_duration_ms,
+    parse_quantity,
+)
+
+_ADVICE = {
+    names.NODE_NAME: "up to 63 letters, digits, '_' and '-', the first a letter or digit",
+    names.DOTTED_NAME: "up to 63 letters, digits, '.', '_' and '-', the first a letter or digit",
+    names.TASK_NAME: "ROLE-INDEX, such as 'main-0'",
+    names.KEY_NAME: "letters, digits, '.', '/', '_' and '-'",
+    names.VARIABLE_NAME: "letters, digits and '_', not starting with a digit",
+}
+_ADDRESS = re.compile(r"[A-Za-z0-9:][A-Za-z0-9_.:%-]{0,252}")
+_IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./:@+-]{0,511}")
+_LARGEST = {"cpu": limits.CPUS, GPU: limits.GPUS}
+
+
+def check_event(event: Event) -> None:
+    match event:
+        case JobSubmitted():
+            _check_job(event)
+        case events.JobEvent():
+            _check_job_event(event)
+        case NodeJoined():
+            _check_node(event)
+        case QueueConfigured():
+            _check_queue(event)
+        case events.NodeLeft() | events.NodeCordoned() | events.NodeUncordoned():
+            check_name("name", event.name, names.NODE_NAME)
+
+
+def check_name(path: str, name: str, pattern: re.Pattern[str] = names.DOTTED_NAME) -> None:
+    if not pattern.fullmatch(name):
+        raise invalid(path, f"{quoted(name)} is not a valid name; use {_ADVICE[pattern]}")
+
+
+def _check_names(
+    path: str, given: Iterable[str], pattern: re.Pattern[str] = names.DOTTED_NAME
+) -> None:
+    for name in given:
+        check_name(path, name, pattern)
+
+
+def _check_text(path: str, values: Iterable[str]) -> None:
+    for text in values:
+        if len(text) > limits.TEXT_LENGTH or not text.isprintable():
+            raise invalid(path, f"{quoted(text)} must be printable and at most 253 characters")
+
+
+def _check_labels(path: str, labels: Mapping[str, str | tuple[str, ...]]) -> None:
+    for key, value in labels.items():
+        check_name(path, key, names.KEY_NAME)
+        _check_text(f"{path}.{key}", [value] if isinstance(value, str) else value)
+
+
+def _check_duration(path: str, duration: Duration | None, *, least_ms: int = 1) -> None:
+    try:
+        if duration is not None and parse_duration_ms(duration) < least_ms:
+            raise ValueError(f"{quoted(duration)} is too short; the least is {least_ms} ms")
+    except ValueError as error:
+        raise invalid(path, str(error)) from None
+
+
+def _check_resources(path: str, resources: Mapping[str, Quantity]) -> Amounts:
+    amounts = {}
+    for name, quantity in resources.items():
+        check_name(path, name, names.KEY_NAME)
+        try:
+            amounts[name] = parse_quantity(quantity)
+        except ValueError as error:
+            raise invalid(f"{path}.{name}", str(error)) from None
+        if name in _LARGEST and amounts[name] > _LARGEST[name] * UNIT:
+            problem = f"{quoted(quantity)} is too large; the limit is {_LARGEST[name]}"
+            raise invalid(f"{path}.{name}", problem)
+    return amounts
+
+
+def _check_node(node: NodeJoined) -> None:
+    check_name("name", node.name, names.NODE_NAME)
+    gpus = _check_resources("resources", node.resources).get(GPU, 0)
+    if gpus % UNIT or gpus > limits.GPUS_PER_NODE * UNIT:
+        raise invalid(
+            "resources.gpu",
+            f"{quoted(node.resources[GPU])} is not a whole number up to {limits.GPUS_PER_NODE}",
+        )
+    _check_labels("labels", node.labels)
+    for taint in node.taints:
+        _check_labels("taints", {taint.key: taint.value})
+    _check_duration("lease", node.lease, least_ms=100)
+    if node.lost_after != events.NEVER:
+        _check_duration("lost_after", node.lost_after)
+    if node.address is not None and not _ADDRESS.fullmatch(node.address):
+        raise invalid("address", f"{quoted(node.address)} is not a host name or an IP address")
+    _check_names("enforced", node.enforced, names.KEY_NAME)
+
+
+def _check_queue(queue: QueueConfigured) -> None:
+    check_name("name", queue.name)
+    if queue.parent is not None:
+        check_name("parent", queue.parent)
+    _check_names("gates", queue.gates)
+    _check_names("users", queue.users or (), names.NODE_NAME)
+    capability = _check_resources("capability", queue.capability)
+    _check_resources("deserved", queue.deserved)
+    for name, amount in _check_resources("guarantee", queue.guarantee).items():
+        if amount > capability.get(name, amount):
+            raise invalid(
+                f"guarantee.{name}",
+                f"{format_amount(name, amount)} is above the queue's capability of "
+                f"{format_amount(name, capability[name])}",
+            )
+
+
+def _check_job_event(event: events.JobEvent) -> None:
+    check_name("job", event.job)
+    match event:
+        case events.TaskEvent():
+            check_name("task", event.task, names.TASK_NAME)
+        case events.TasksAdded():
+            if not _check_roles(event.tasks, is_open=True):
+                raise invalid("tasks", "adds no task")
+            if any(role.depends_on or role.indexes for role in event.tasks):
+                raise invalid("tasks", "depends_on and indexes can be set only at submission")
+        case events.GateRemoved():
+            check_name("gate", event.gate)
+            _check_names("tasks", event.tasks or (), names.TASK_NAME)
+        case events.JobUpdated():
+            if event.priority is None and event.time_limit is None:
+                raise invalid("", "nothing to update; give priority or time_limit")
+            _check_duration("time_limit", event.time_limit)
+
+
+def minimum_of(job: JobSubmitted) -> int:
+    """How many tasks must start together."""
+    if job.array:
+        return 1
+    stated = sum(role.min_available or 0 for role in job.tasks)
+    if job.min_available is not None:
+        return max(job.min_available, stated, 1)
+    return max(stated + sum(r.replicas for r in job.tasks if r.min_available is None), 1)
+
+
+def _check_job(job: JobSubmitted) -> None:
+    check_name("name", job.name)
+    check_name("queue", job.queue)
+    _check_names("gates", job.gates)
+    _check_names("after", job.after)
+    total = _check_roles(job.tasks, is_open=job.open)
+    if not job.open:
+        if not total:
+            raise invalid("tasks", "a job needs at least one task, unless it is open")
+        for field, wanted in (
+            ("min_available", job.min_available),
+            ("min_success", job.min_success),
+        ):
+            if (wanted or 0) > total:
+                raise invalid(field, f"{wanted} is above the job's {total} replicas")
+    if job.name in job.after:
+        raise invalid("after", f"dependency cycle: {job.name} would wait for itself")
+    _check_duration("time_limit", job.time_limit)
+    _check_duration("sla_waiting_time", job.sla_waiting_time)
+    _check_duration("ttl", job.ttl, least_ms=0)
+    _check_duration("cooldown", job.cooldown, least_ms=0)
+    _check_policies("policies", job.policies)
+    if job.topology:
+        if job.topology.within is not None:
+            check_name("topology.within", job.topology.within, names.KEY_NAME)
+        elif job.topology.required:
+            raise invalid("topology.within", "is missing; name the label that is required")
+    if job.array:
+        _check_array(job)
+    elif any(role.indexes for role in job.tasks):
+        raise invalid("tasks", "indexes are for an array; set array: true")
+    if any(role.depends_on for role in job.tasks):
+        _check_role_order(job)
+
+
+def _check_array(job: JobSubmitted) -> None:
+    gang_fields = {
+        "min_available": (job.min_available or 0) > 1 or any(r.min_available for r in job.tasks),
+        "policies": job.policies or any(role.policies for role in job.tasks),
+        "on_failure": any(role.on_failure != "RestartJob" for role in job.tasks),
+        "depends_on": any(role.depends_on for role in job.tasks),
+        "topology": job.topology,
+    }
+    for field, given in gang_fields.items():
+        if given:
+            raise invalid(field, "an array's tasks are independent, so it cannot have this")
+
+
+def _check_roles(roles: Sequence[Role], *, is_open: bool) -> int:
+    seen = set()
+    for position, role in enumerate(roles):
+        path = f"tasks[{position}]"
+        check_name(f"{path}.role", role.role)
+        if role.role in seen:
+            raise invalid(f"{path}.role", f"{role.role!r} is repeated")
+        seen.add(role.role)
+        if not is_open and (role.min_available or 0) > role.replicas:
+            problem = f"{role.min_available} is above the role's {role.replicas} replicas"
+            raise invalid(f"{path}.min_available", problem)
+        if role.indexes and len(role.indexes) != role.replicas:
+            raise invalid(f"{path}.indexes", f"needs one for each of {role.replicas} replicas")
+        _check_names(f"{path}.gates", role.gates)
+        _check_policies(f"{path}.policies", role.policies)
+        _check_placement(path, role)
+        _check_process(path, role)
+    total = sum(role.replicas for role in roles)
+    if total > limits.TASKS_PER_JOB:
+        raise invalid("tasks", f"{total} tasks are over the limit of {limits.TASKS_PER_JOB}")
+    return total
+
+
+def _check_placement(path: str, role: Role) -> None:
+    gpus = _check_resources(f"{path}.requests", role.requests).get(GPU, 0)
+    if gpus > UNIT and gpus % UNIT:
+        problem = f"{quoted(role.requests[GPU])} is neither whole devices nor a fraction below 1"
+        raise invalid(f"{path}.requests.gpu", problem)
+    _check_labels(f"{path}.node_selector", role.node_selector)
+    _check_labels(f"{path}.labels", role.labels)
+    for toleration in role.tolerations:
+        if toleration.key != "*":
+            _check_labels(f"{path}.tolerations", {toleration.key: toleration.value or ""})
+    for test in (test for term in role.node_affinity for test in term):
+        _check_labels(f"{path}.node_affinity", {test.key: test.values})
+        if test.operator in ("Gt", "Lt") and not re.fullmatch(r"-?[0-9]+", ",".join(test.values)):
+            raise invalid(f"{path}.node_affinity", f"{test.operator} takes one whole number")
+    for neighbours in role.affinity + role.anti_affinity:
+        if not neighbours.labels:
+            raise invalid(f"{path}.affinity", "names no labels")
+        _check_labels(f"{path}.affinity.labels", neighbours.labels)
+        if neighbours.within is not None:
+            check_name(f"{path}.affinity.within", neighbours.within, names.KEY_NAME)
+
+
+def _check_process(path: str, role: Role) -> None:
+    _check_names(f"{path}.env", role.env, names.VARIABLE_NAME)
+    if role.image is not None and not _IMAGE.fullmatch(role.image):
+        raise invalid(f"{path}.image", f"{quoted(role.image)} is not an image name")
+    if role.args and not (role.command or role.image):
+        raise invalid(f"{path}.args", "needs a command or an image")
+    texts = (*role.command, *role.args, *role.env.values(), role.cwd or "", role.env_file or "")
+    if "\0" in "".join(texts):
+        raise invalid(path, "a command, path or environment value holds a NUL character")
+
+
+def _check_policies(path: str, policies: Sequence[Policy]) -> None:
+    seen = set()
+    for policy in policies:
+        if (policy.event is None) == (policy.exit_code is None):
+            raise invalid(path, "a policy has either an event or an exit_code")
+        if policy.exit_code == 0:
+            raise invalid(path, "exit_code 0 is a success, and cannot have a policy")
+        trigger = policy.event or policy.exit_code
+        if trigger in seen:
+            raise invalid(path, f"{trigger!r} is repeated")
+        seen.add(trigger)
+
+
+def _check_role_order(job: JobSubmitted) -> None:
+    order = {role.role: role.depends_on for role in job.tasks}
+    for role in job.tasks:
+        for other in role.depends_on:
+            if other not in order:
+                problem = f"there is no role {quoted(other)}{suggestion(other, order)}"
+                raise invalid(f"{role.role}: depends_on", problem)
+    try:
+        graphlib.TopologicalSorter(order).prepare()
+    except graphlib.CycleError as error:
+        raise invalid("depends_on", "dependency cycle: " + " -> ".join(error.args[1])) from None
+    first = sum(role.replicas for role in job.tasks if not role.depends_on)
+    for role in job.tasks:
+        if role.depends_on and (role.min_available or minimum_of(job) > first):
+            raise invalid(
+                f"{role.role}: depends_on",
+                f"impossible, because the gang minimum of {minimum_of(job)} includes this role, "
+                f"which starts only after {role.depends_on[0]!r}; "
+                f"lower min_available to {first} or less, and give this role none",
+            )

@@ -1,0 +1,179 @@
+"""Bytes to typed messages and back, with errors that name the field."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from gangd_schemas import limits
+from gangd_schemas.base import Message, MessageId, Record
+from gangd_schemas.checks import check_event
+from gangd_schemas.errors import RefusedError, invalid, quoted, suggestion
+from gangd_schemas.events import AnyEvent, Event, JobSubmitted, Role, TasksAdded
+from gangd_schemas.queries import AnyQuery, Query
+from gangd_schemas.records import AnyRecord
+
+HIDDEN = "<hidden>"
+
+
+def _by_type(union: Any) -> dict[str, type[Message]]:
+    return {kind.__struct_config__.tag: kind for kind in get_args(union)}
+
+
+EVENT_TYPES = _by_type(AnyEvent)
+INBOUND_TYPES = EVENT_TYPES | _by_type(AnyQuery)
+RECORD_TYPES = _by_type(AnyRecord)
+STAMPED_FIELDS = ("seq", "time_ms", "sender")
+
+
+class _Head(msgspec.Struct):
+    id: MessageId | None = None
+
+
+encode = msgspec.json.Encoder().encode
+decode_record = msgspec.json.Decoder(AnyRecord).decode
+_decode_inbound = msgspec.json.Decoder(AnyEvent | AnyQuery).decode
+_decode_head = msgspec.json.Decoder(_Head).decode
+_decode_array = msgspec.json.Decoder(list[Raw]).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def split_payload(payload: bytes) -> list[Raw]:
+    """The items of a message on `in`, still undecoded, so that each can fail on its own."""
+    if len(payload) > limits.MESSAGE_BYTES:
+        raise RefusedError(
+            "limit", f"the message is over the limit of {limits.MESSAGE_BYTES} bytes"
+        )
+    payload = payload.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not payload.startswith(b"["):
+        return [Raw(payload)]
+    try:
+        items = _decode_array(payload)
+    except _UNREADABLE as error:
+        raise _malformed(error) from None
+    if len(items) > limits.EVENTS_PER_MESSAGE:
+        raise RefusedError(
+            "limit", f"the array is over the limit of {limits.EVENTS_PER_MESSAGE} events"
+        )
+    return items
+
+
+def peek_id(item: Raw) -> MessageId | None:
+    """The id to put on the refusal of an item that did not decode."""
+    try:
+        found = _decode_head(item).id
+    except _UNREADABLE:
+        return None
+    return found if len(str(found)) <= 4 * limits.ID_LENGTH else None
+
+
+def decode_inbound(item: Raw | bytes) -> AnyEvent | AnyQuery:
+    """One event or query, checked as far as it can be without the cluster's state."""
+    if len(item) > limits.EVENT_BYTES:
+        raise RefusedError("limit", f"the event is over the limit of {limits.EVENT_BYTES} bytes")
+    try:
+        message: AnyEvent | AnyQuery = _decode_inbound(item)
+    except msgspec.ValidationError as error:
+        raise _explain_item(error, item) from None
+    except _UNREADABLE as error:
+        raise _malformed(error) from None
+    check_inbound(message)
+    return message
+
+
+def check_inbound(message: Event | Query) -> None:
+    if message.id is not None and len(str(message.id)) > limits.ID_LENGTH:
+        raise invalid("id", f"is longer than {limits.ID_LENGTH} characters")
+    if isinstance(message, Event):
+        stamps = (message.seq, message.time_ms != -1, message.sender)
+        if any(stamps):
+            field = next(name for name, given in zip(STAMPED_FIELDS, stamps, strict=True) if given)
+            raise invalid(field, "unknown field; only the daemon sets it")
+        check_event(message)
+
+
+def _malformed(error: Exception) -> RefusedError:
+    cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    cause = cause.removeprefix("JSON is malformed: ")
+    return RefusedError("malformed", f"malformed JSON: {cause}")
+
+
+def _explain_item(error: msgspec.ValidationError, item: Raw | bytes) -> RefusedError:
+    try:
+        document = msgspec.json.decode(item)
+    except msgspec.ValidationError:
+        return explain(error, None, Message)
+    except _UNREADABLE as unreadable:
+        return _malformed(unreadable)
+    if not isinstance(document, dict):
+        return invalid("", f"an event is a JSON object, not {quoted(document)}")
+    kind = document.get("type")
+    if isinstance(kind, str) and kind in INBOUND_TYPES:
+        return explain(error, document, INBOUND_TYPES[kind])
+    return unknown_type(kind, INBOUND_TYPES)
+
+
+def unknown_type(kind: object, known: Iterable[str]) -> RefusedError:
+    if not isinstance(kind, str):
+        return invalid("type", "is missing; it names the event, such as 'job.submitted'")
+    if kind in RECORD_TYPES:
+        return invalid("type", f"{kind!r} is a decision or record of the daemon's, not an event")
+    return invalid("type", f"unknown type {quoted(kind)}{suggestion(kind, known)}")
+
+
+def explain(error: msgspec.ValidationError, document: Any, schema: Any) -> RefusedError:
+    """Reword msgspec's error as `path: problem`, with the offending value or a suggestion."""
+    problem, _, where = str(error).partition(" - at ")
+    path = where.rpartition("$")[2].strip("`.")
+    if field := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        name = field[1] if field[1].isprintable() and len(field[1]) < 80 else quoted(field[1])
+        advice = suggestion(field[1], _field_names(msgspec.inspect.type_info(schema)))
+        return invalid(f"{path}.{name}".lstrip("."), f"unknown field{advice}")
+    if field := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        return invalid(f"{path}.{field[1]}".lstrip("."), "is missing")
+    problem = problem[0].lower() + problem[1:200].replace("`", "")
+    value = _value_at(document, path)
+    if isinstance(value, int | float | str) and "env" not in path and repr(value) not in problem:
+        problem += f" ({quoted(value)} was given)"
+    return invalid(path, problem)
+
+
+def _value_at(document: Any, path: str) -> object:
+    try:
+        for name, index in re.findall(r"(\w+)|\[(\d+|\.\.\.)\]", path):
+            document = document[name or int(index)]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return document
+
+
+def _field_names(info: Any) -> list[str]:
+    if isinstance(info, msgspec.inspect.StructType):
+        own = [field.encode_name for field in info.fields]
+        return own + [name for field in info.fields for name in _field_names(field.type)]
+    inner = getattr(info, "types", None) or [getattr(info, "item_type", None)]
+    return [name for part in inner if part for name in _field_names(part)]
+
+
+def redacted(record: Record, *, commands: bool = False) -> Record:
+    """The record without its environment values and, if asked, without what it runs."""
+
+    def redact(role: Role) -> Role:
+        if commands:
+            return replace(role, env={}, command=(), args=(), cwd=None, env_file=None)
+        return replace(role, env=dict.fromkeys(role.env, HIDDEN))
+
+    if isinstance(record, JobSubmitted | TasksAdded):
+        if commands or any(role.env for role in record.tasks):
+            return replace(record, tasks=tuple(map(redact, record.tasks)))
+    elif commands and getattr(record, "detail", None):
+        return replace(record, detail=None)
+    return record
+
+
+def job_of(record: Record) -> str | None:
+    """The job that a record is about."""
+    return record.name if isinstance(record, JobSubmitted) else getattr(record, "job", None)

@@ -1,0 +1,260 @@
+"""Events: what senders tell the daemon."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from gangd_schemas import limits
+from gangd_schemas.base import MessageId, Part, Record
+from gangd_schemas.names import DEFAULT_QUEUE
+from gangd_schemas.quantities import Duration, Quantity
+
+Count = Annotated[int, Meta(ge=0, le=limits.TASKS_PER_JOB)]
+Priority = Annotated[int, Meta(ge=-limits.PRIORITY - 1, le=limits.PRIORITY)]
+Seq = Annotated[int, Meta(ge=0, le=2**62)]
+ExitCode = Annotated[int, Meta(ge=-(2**31), le=2**32)]
+Short = Meta(max_length=limits.LIST_LENGTH)
+Names = Annotated[tuple[str, ...], Short]
+Labels = Annotated[dict[str, str], Short]
+Resources = Annotated[dict[str, Quantity], Meta(max_length=limits.RESOURCE_NAMES)]
+
+Effect = Literal["NoSchedule", "PreferNoSchedule", "NoExecute"]
+PolicyEvent = Literal["PodFailed", "PodEvicted", "TaskCompleted", "*"]
+PolicyAction = Literal[
+    "RestartJob", "RestartTask", "RestartPod", "CompleteJob", "AbortJob", "TerminateJob", "Continue"
+]
+LaunchError = Literal[
+    "no such command",
+    "no such folder",
+    "not executable",
+    "unreadable env file",
+    "no account",
+    "out of memory",
+    "cannot start",
+]
+
+NEVER = "never"
+DEFAULT_MAX_TASKS = 1000
+
+
+class Taint(Part, frozen=True):
+    key: str
+    effect: Effect
+    value: str = ""
+
+
+class Toleration(Part, frozen=True):
+    """Tolerates taints with this key (`*` for any), and this value and effect where given."""
+
+    key: str
+    value: str | None = None
+    effect: Effect | None = None
+
+
+class LabelTest(Part, frozen=True):
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    values: Names = ()
+
+
+class Neighbours(Part, frozen=True):
+    """The tasks that have these labels, in one node or in one value of a node label."""
+
+    labels: Labels
+    within: str | None = None
+
+
+class Topology(Part, frozen=True):
+    """Keeps a gang within one value of a node label, or on one `node`."""
+
+    within: str | None = None
+    required: bool = False
+
+
+class Policy(Part, frozen=True):
+    """What to do on an event, or on an exit code."""
+
+    action: PolicyAction
+    event: PolicyEvent | None = None
+    exit_code: ExitCode | None = None
+
+
+class Role(Part, frozen=True):
+    """Identical tasks, named ROLE-INDEX."""
+
+    role: str = "main"
+    replicas: Count = 1
+    requests: Resources = {}
+    min_available: Count | None = None
+    gates: Names = ()
+    node_selector: Annotated[dict[str, str | Names], Short] = {}
+    tolerations: Annotated[tuple[Toleration, ...], Short] = ()
+    labels: Labels = {}
+    node_affinity: Annotated[tuple[Annotated[tuple[LabelTest, ...], Short], ...], Short] = ()
+    affinity: Annotated[tuple[Neighbours, ...], Short] = ()
+    anti_affinity: Annotated[tuple[Neighbours, ...], Short] = ()
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
+    image: str | None = None
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    env_file: str | None = None
+    indexes: tuple[Seq, ...] = ()
+    policies: Annotated[tuple[Policy, ...], Short] = ()
+    on_failure: Literal["RestartJob", "RestartPod", "Continue"] = "RestartJob"
+    depends_on: Names = ()
+    depends_on_any: bool = False
+
+
+Roles = Annotated[tuple[Role, ...], Meta(max_length=limits.GROUPS_PER_JOB)]
+
+
+class Event(Record, frozen=True, kw_only=True):
+    """The daemon sets `sender` from the topic."""
+
+    id: MessageId | None = None
+    sender: str = ""
+    epoch: str | None = None
+
+
+class NodeJoined(Event, frozen=True, tag="node.joined"):
+    """Adds a node, or updates it."""
+
+    name: str
+    resources: Resources
+    labels: Labels = {}
+    taints: Annotated[tuple[Taint, ...], Short] = ()
+    max_tasks: Annotated[int, Meta(ge=0, le=limits.LIVE_TASKS)] | None = None
+    lease: Duration | None = None
+    lost_after: Duration | None = None
+    address: str | None = None
+    containers: bool | None = None
+    enforced: Names = ()
+    instance: Annotated[str, Meta(max_length=64)] | None = None
+
+
+class NodeLeft(Event, frozen=True, tag="node.left"):
+    """Removes a node. Its tasks are lost."""
+
+    name: str
+
+
+class NodeCordoned(Event, frozen=True, tag="node.cordoned"):
+    """Keeps new tasks off a node. With `drain`, also moves its tasks away."""
+
+    name: str
+    drain: bool = False
+
+
+class NodeUncordoned(Event, frozen=True, tag="node.uncordoned"):
+    """Lets a node take tasks again."""
+
+    name: str
+
+
+class QueueConfigured(Event, frozen=True, tag="queue.configured"):
+    """Adds a queue, or replaces all its settings."""
+
+    name: str
+    weight: Annotated[int, Meta(ge=1, le=limits.PRIORITY)] = 1
+    priority: Priority = 0
+    capability: Resources = {}
+    guarantee: Resources = {}
+    deserved: Resources = {}
+    reclaimable: bool = True
+    open: bool = True
+    parent: str | None = None
+    users: Annotated[tuple[str, ...], Meta(max_length=10_000)] | None = None
+    max_priority: Priority | None = None
+    gates: Names = ()
+
+
+class JobSubmitted(Event, frozen=True, tag="job.submitted"):
+    """Adds a job."""
+
+    name: str
+    tasks: Roles
+    queue: str = DEFAULT_QUEUE
+    priority: Priority = 0
+    min_available: Count | None = None
+    gates: Names = ()
+    time_limit: Duration | None = None
+    max_retries: Annotated[int, Meta(ge=0, le=1_000_000)] = 0
+    open: bool = False
+    array: bool = False
+    after: Names = ()
+    policies: Annotated[tuple[Policy, ...], Short] = ()
+    min_success: Annotated[int, Meta(ge=1, le=limits.TASKS_PER_JOB)] | None = None
+    ttl: Duration | None = None
+    preemptible: bool = True
+    cooldown: Duration | None = None
+    sla_waiting_time: Duration | None = None
+    topology: Topology | None = None
+    volcano_plugins: Annotated[tuple[Literal["env", "svc"], ...], Short] = ()
+
+
+class JobEvent(Event, frozen=True, kw_only=True):
+    """With `submitted`, an event cannot hit a later job of the same name."""
+
+    job: str
+    submitted: Seq | None = None
+
+
+class TasksAdded(JobEvent, frozen=True, tag="tasks.added"):
+    """More members for an open job."""
+
+    tasks: Roles
+
+
+class GateRemoved(JobEvent, frozen=True, tag="gate.removed"):
+    """Lifts a gate from the named tasks, or from all."""
+
+    gate: str
+    tasks: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+
+
+class JobUpdated(JobEvent, frozen=True, tag="job.updated"):
+    """Changes a job's priority or time limit."""
+
+    priority: Priority | None = None
+    time_limit: Duration | None = None
+
+
+class JobCancelled(JobEvent, frozen=True, tag="job.cancelled"):
+    """Stops a job for good."""
+
+
+class TaskEvent(JobEvent, frozen=True, kw_only=True):
+    """`bind` is the `seq` of the `job.bound` record."""
+
+    task: str
+    bind: Seq
+
+
+class TaskStarted(TaskEvent, frozen=True, tag="task.started"):
+    """A task's process is running."""
+
+
+class TaskFinished(TaskEvent, frozen=True, tag="task.finished"):
+    """A task has ended, and its room is free. `lost` means that it vanished with its machine."""
+
+    exit_code: ExitCode
+    error: LaunchError | None = None
+    detail: Annotated[str, Meta(max_length=1000)] | None = None
+    lost: bool = False
+
+
+AnyEvent = (
+    NodeJoined
+    | NodeLeft
+    | NodeCordoned
+    | NodeUncordoned
+    | QueueConfigured
+    | JobSubmitted
+    | TasksAdded
+    | GateRemoved
+    | JobUpdated
+    | JobCancelled
+    | TaskStarted
+    | TaskFinished
+)

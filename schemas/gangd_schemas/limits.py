@@ -1,0 +1,28 @@
+"""The stated limits. docs/protocol.md lists them for users."""
+
+MESSAGE_BYTES = 16 * 2**20
+EVENT_BYTES = 2 * 2**20
+EVENTS_PER_MESSAGE = 50_000
+ID_LENGTH = 256
+TEXT_LENGTH = 253
+
+TASKS_PER_JOB = 100_000
+GROUPS_PER_JOB = 1_000
+LIST_LENGTH = 256
+LIVE_JOBS = 200_000
+LIVE_TASKS = 2_000_000
+NODES = 50_000
+QUEUES = 10_000
+QUEUE_DEPTH = 16
+RESOURCE_NAMES = 128
+
+# In thousandths, eight amounts of this size still add up in 64 bits.
+AMOUNT = 2**50
+CPUS = 10_000_000
+GPUS = 1_000_000
+GPUS_PER_NODE = 1_024
+PRIORITY = 2**31 - 1
+DURATION_S = 100 * 365 * 86_400
+
+INBOX_BYTES = 256 * 2**20
+INBOX_BYTES_PER_SENDER = 32 * 2**20

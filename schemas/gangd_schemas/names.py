@@ -1,0 +1,33 @@
+"""Which names are safe in topics, paths and terminals, and what a sender's name means."""
+
+import re
+
+NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+DOTTED_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+TASK_NAME = re.compile(DOTTED_NAME.pattern + r"-[0-9]{1,6}")
+KEY_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,252}")
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,252}")
+
+ADMIN = "admin"
+NODE_PREFIX = "node-"
+GATE_PREFIX = "gate-"
+WATCH_PREFIX = "watch-"
+DEFAULT_QUEUE = "default"
+
+DAEMON_LOGIN = "gangd"
+NVIDIA_GPU = "nvidia.com/gpu"
+
+
+def resource_name(kubernetes_name: str) -> str:
+    return "gpu" if kubernetes_name == NVIDIA_GPU else kubernetes_name
+
+
+def is_sender(name: str) -> bool:
+    """A prefix does not count toward the length, so that every node and gate can have a sender."""
+    if name.startswith(GATE_PREFIX):
+        return bool(DOTTED_NAME.fullmatch(name.removeprefix(GATE_PREFIX)))
+    return bool(NODE_NAME.fullmatch(name.removeprefix(NODE_PREFIX)))
+
+
+def is_user(sender: str) -> bool:
+    return not sender.startswith((NODE_PREFIX, GATE_PREFIX, WATCH_PREFIX))

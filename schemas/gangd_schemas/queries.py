@@ -1,0 +1,151 @@
+"""Messages to the daemon that are never logged, and the daemon's replies."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Raw
+
+from gangd_schemas.base import Message, MessageId, Part
+from gangd_schemas.events import Seq
+
+PageSize = Annotated[int, Meta(ge=1, le=10_000)]
+
+
+class Query(Message, frozen=True, kw_only=True):
+    id: MessageId | None = None
+
+
+class DecisionsRead(Query, frozen=True, tag="decisions.read"):
+    """The next `out` records after a `seq`; none at the end."""
+
+    after: Seq = 0
+    limit: PageSize = 1000
+
+
+class Listing(Query, frozen=True, kw_only=True):
+    """One page, by name. Send its last name as `after` for the next; an empty page ends it."""
+
+    after: str = ""
+    limit: PageSize = 1000
+
+
+class JobsRead(Listing, frozen=True, tag="jobs.read"):
+    """The jobs in memory."""
+
+
+class NodesRead(Listing, frozen=True, tag="nodes.read"):
+    """The nodes."""
+
+
+class QueuesRead(Listing, frozen=True, tag="queues.read"):
+    """The queues."""
+
+
+class JobRead(Query, frozen=True, tag="job.read"):
+    """One job, as `jobs.read` gives it, or null."""
+
+    job: str
+
+
+class HistoryRead(Query, frozen=True, tag="history.read"):
+    """The next records of the latest job of this name, from its submission on."""
+
+    job: str
+    after: Seq = 0
+    limit: PageSize = 1000
+
+
+class WhyRead(Query, frozen=True, tag="why.read"):
+    """Why a job waits, runs where it does, or was evicted."""
+
+    job: str
+
+
+class LogCursor(Part, frozen=True):
+    """A place in the output of one bind of a task."""
+
+    task: str
+    bind: Seq
+    bound_ms: Seq
+    offset: Seq = 0
+
+
+class LogsRead(Query, frozen=True, tag="logs.read"):
+    """Output from one node. With `wait`, the answer is held for a second or until there is some."""
+
+    job: str
+    node: str
+    cursors: Annotated[tuple[LogCursor, ...], Meta(max_length=1000)]
+    wait: bool = False
+
+
+class LogChunk(Part, frozen=True):
+    """`offset` is beyond the one asked for where the size cap has dropped output."""
+
+    task: str
+    bind: int
+    offset: int
+    data: bytes
+    ended: bool
+
+
+class LogsSent(Query, frozen=True, tag="logs.sent"):
+    """A node's answer to a `logs.read` that the daemon passed on."""
+
+    ticket: str
+    chunks: tuple[LogChunk, ...] = ()
+    denied: bool = False
+
+
+class Heartbeat(Query, frozen=True, tag="node.heartbeat"):
+    """Renews a lease, and says which desired state the node holds. It gets no reply."""
+
+    name: str
+    epoch: str = ""
+    version: Seq = 0
+
+
+AnyQuery = (
+    DecisionsRead
+    | JobsRead
+    | NodesRead
+    | QueuesRead
+    | JobRead
+    | HistoryRead
+    | WhyRead
+    | LogsRead
+    | LogsSent
+    | Heartbeat
+)
+
+
+class Refusal(Part, frozen=True):
+    code: str
+    message: str
+    retry: bool
+
+
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Has one of `seq` (it is on disk), `error` (nothing changed) and `result`."""
+
+    id: MessageId | None
+    seq: int | None = None
+    error: Refusal | None = None
+    result: Raw = Raw()
+
+
+class Status(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Retained. `last` is the `seq` of the newest `out` record; `problem` is what stops cycles."""
+
+    online: bool
+    epoch: str | None = None
+    last: int | None = None
+    problem: str | None = None
+
+
+class Claim(Part, frozen=True):
+    """A daemon asks for the prefix, or says that it has it."""
+
+    instance: str
+    epoch: str
+    serving_for_ms: int | None = None

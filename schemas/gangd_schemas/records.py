@@ -1,0 +1,206 @@
+"""The records that the daemon writes itself: what it observed, and what it decided."""
+
+from enum import StrEnum
+from typing import ClassVar, Literal
+
+from gangd_schemas.base import Part, Record
+from gangd_schemas.config import Config
+from gangd_schemas.events import AnyEvent
+
+
+class Phase(StrEnum):
+    GATED = "SchedulingGated"
+    PENDING = "Pending"
+    INQUEUE = "Inqueue"
+    RUNNING = "Running"
+    COMPLETED = "Completed"
+    FAILED = "Failed"
+    CANCELLED = "Cancelled"
+
+
+ENDED_PHASES = frozenset({Phase.COMPLETED, Phase.FAILED, Phase.CANCELLED})
+Severity = Literal["Normal", "Warning"]
+
+
+class Reason(StrEnum):
+    NOT_ENOUGH_RESOURCES = "NotEnoughResources"
+    NEVER_FITS = "NeverFits"
+    QUEUE_LIMIT = "QueueLimit"
+    QUEUE_CLOSED = "QueueClosed"
+    GATED = "SchedulingGated"
+    NOT_ENOUGH_TASKS = "NotEnoughTasks"
+    RESERVED = "Reserved"
+    BACKOFF = "Backoff"
+    DEPENDENCY = "Dependency"
+    NOT_ADMITTED = "NotAdmitted"
+    NOT_TRIED = "NotTried"
+
+    SCHEDULED = "Scheduled"
+    STOPPING = "Stopping"
+
+    PREEMPTED = "Preempted"
+    RECLAIMED = "Reclaimed"
+    GANG_BROKEN = "GangBroken"
+    DRAINED = "Drained"
+    POLICY = "Policy"
+    TIME_LIMIT = "TimeLimit"
+    CANCELLED = "Cancelled"
+    COMPLETED = "Completed"
+    TASK_FAILED = "TaskFailed"
+    NODE_LOST = "NodeLost"
+    ABORTED = "Aborted"
+    TERMINATED = "Terminated"
+
+
+class Observation(Record, frozen=True):
+    """An input that comes from the daemon and not from a sender. Replay takes it as given."""
+
+
+class ConfigLoaded(Observation, frozen=True, tag="config.loaded"):
+    """This config and version of gangd decide from here on."""
+
+    config: Config
+    version: str
+    usage_half_life_ms: int = 0
+
+
+class NodeSilent(Observation, frozen=True, tag="node.silent"):
+    """A node's lease ran out. It keeps its tasks and takes no more."""
+
+    name: str
+
+
+class NodeLost(Observation, frozen=True, tag="node.lost"):
+    """A node stayed silent for `lost_after`. Its tasks are lost."""
+
+    name: str
+
+
+class NodeReturned(Observation, frozen=True, tag="node.returned"):
+    """A silent or lost node was heard again."""
+
+    name: str
+
+
+class CycleFailed(Observation, frozen=True, tag="cycle.failed"):
+    """A plugin or action raised, and the cycle was undone."""
+
+    error: str
+
+
+class CycleRan(Record, frozen=True, tag="cycle.ran"):
+    """The decisions up to the next record of another kind came from one cycle."""
+
+
+class Decision(Record, frozen=True):
+    """A fact once it is logged: recovery folds it and never decides it again."""
+
+
+class Published(Decision, frozen=True, kw_only=True):
+    """A decision that goes out. `prev` is the `seq` of the one before it, or 0."""
+
+    topic_kind: ClassVar[str]
+
+    job: str
+    prev: int = -1
+    epoch: str = ""
+
+
+class Placement(Part, frozen=True):
+    task: str
+    node: str
+    gpus: tuple[int, ...]
+
+
+class JobBound(Published, frozen=True, tag="job.bound"):
+    """Start these tasks."""
+
+    topic_kind = "bind"
+
+    binds: tuple[Placement, ...]
+
+
+class JobEvicted(Published, frozen=True, tag="job.evicted", rename={"claimant": "for"}):
+    """Stop these tasks."""
+
+    topic_kind = "evict"
+
+    tasks: tuple[str, ...]
+    reason: Reason
+    claimant: str | None = None
+
+
+class Condition(Published, frozen=True, tag="podgroup.condition"):
+    """Where a job stands, and why. One with an ended phase ends the job."""
+
+    topic_kind = "condition"
+
+    phase: Phase
+    condition: Literal["Scheduled", "Unschedulable", "Ended"]
+    severity: Severity
+    reason: Reason
+    message: str
+    waiting: int = 0
+    exit_code: int | None = None
+
+
+class JobPromised(Decision, frozen=True, tag="job.promised"):
+    """This room, some of it still being released, is the job's too, until `until_ms`."""
+
+    job: str
+    binds: tuple[Placement, ...]
+    until_ms: int
+
+
+class PromiseEnded(Decision, frozen=True, tag="promise.ended"):
+    """A promise can no longer be kept. If it `expired`, its victims are no longer counted on."""
+
+    job: str
+    expired: bool = False
+
+
+class JobFirstInLine(Decision, frozen=True, tag="job.first_in_line"):
+    """The job became the first blocked one. Undated reservations count from here."""
+
+    job: str
+
+
+class JobRequeued(Decision, frozen=True, tag="job.requeued"):
+    """These tasks, or the whole job, wait to run again. `retry` says that this used up a retry."""
+
+    job: str
+    reason: Reason
+    tasks: tuple[str, ...] | None = None
+    retry: bool = False
+
+
+class RoleReleased(Decision, frozen=True, tag="role.released"):
+    """The roles that this one depends on have started."""
+
+    job: str
+    role: str
+
+
+class JobsForgotten(Decision, frozen=True, tag="jobs.forgotten"):
+    """These ended jobs leave memory and the broker. They stay in the log."""
+
+    jobs: tuple[str, ...]
+
+
+AnyPublished = JobBound | JobEvicted | Condition
+AnyRecord = (
+    AnyEvent
+    | ConfigLoaded
+    | NodeSilent
+    | NodeLost
+    | NodeReturned
+    | CycleFailed
+    | CycleRan
+    | AnyPublished
+    | JobPromised
+    | PromiseEnded
+    | JobFirstInLine
+    | JobRequeued
+    | RoleReleased
+    | JobsForgotten
+)

@@ -1,0 +1,74 @@
+"""The rows of listings. Amounts are plain numbers: cpus, bytes, devices."""
+
+import msgspec
+
+from gangd_schemas.events import Taint
+from gangd_schemas.quantities import Quantity
+
+Quantities = dict[str, Quantity]
+
+
+class JobView(msgspec.Struct, frozen=True):
+    name: str
+    submitted: int
+    submitted_ms: int
+    owner: str
+    queue: str
+    priority: int
+    phase: str
+    reason: str
+    message: str
+    min_available: int
+    tasks: int
+    running: int
+    stopping: int
+    pending: int
+    succeeded: int
+    failed: int
+    retries: int
+    requests: Quantities
+    nodes: dict[str, int]
+    gates: list[str]
+    time_limit_ms: int | None
+    started_ms: int | None
+    ended_ms: int | None
+    exit_code: int | None
+    expected_start_ms: int | None
+
+
+class NodeView(msgspec.Struct, frozen=True):
+    name: str
+    status: str
+    resources: Quantities
+    allocated: Quantities
+    tasks: int
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+    address: str
+    containers: bool
+    leased: bool
+    enforced: tuple[str, ...]
+
+
+class QueueView(msgspec.Struct, frozen=True):
+    name: str
+    parent: str | None
+    open: bool
+    weight: int
+    priority: int
+    running: int
+    waiting: int
+    allocated: Quantities
+    deserved: Quantities
+    guarantee: Quantities
+    capability: Quantities
+
+
+class Why(msgspec.Struct, frozen=True):
+    """`sections` maps a heading to its lines."""
+
+    job: str
+    seq: int
+    time_ms: int
+    summary: str
+    sections: dict[str, list[str]]
