@@ -1,0 +1,75 @@
+"""The wording of podgroup conditions."""
+
+from typing import NamedTuple
+
+from gangd.cluster.job import BOUND, FAILED, PENDING, SUCCEEDED, Job
+from gangd_schemas.records import Condition, Phase, Reason, Severity
+
+
+class Verdict(NamedTuple):
+    """Why tasks wait. `cause` is a sentence with the numbers."""
+
+    phase: Phase
+    reason: Reason
+    cause: str = ""
+
+
+RUNNING = Verdict(Phase.RUNNING, Reason.SCHEDULED)
+
+
+def is_news(job: Job, phase: Phase, reason: Reason) -> bool:
+    last = job.condition
+    if last is None:
+        return True
+    return last.phase is not phase or last.reason is not reason or last.waiting != _waiting(job)
+
+
+def _waiting(job: Job) -> int:
+    return len(job.tasks) if _is_between_runs(job) else job.counts[PENDING]
+
+
+def _is_between_runs(job: Job) -> bool:
+    return bool(job.incidents) and not job.binds and not job.spec.array
+
+
+def _counts(job: Job) -> str:
+    if _is_between_runs(job):
+        return f", {len(job.tasks)} Pending"
+    counts = job.counts
+    text = f", {counts[BOUND]} Running" if counts[BOUND] else ""
+    if counts[SUCCEEDED]:
+        text += f", {counts[SUCCEEDED]} Succeeded"
+    if counts[FAILED]:
+        text += f", {counts[FAILED]} Failed"
+    return f"{text}, {counts[PENDING]} Pending" if counts[PENDING] else text
+
+
+def condition_for(job: Job, verdict: Verdict) -> Condition:
+    phase, reason, cause = verdict
+    waiting = _waiting(job)
+    ready = reason is Reason.SCHEDULED
+    message = f"pod group is {'ready' if ready else 'not ready'}, {job.minimum} minAvailable"
+    message += f"{_counts(job)}. {cause}" if cause else f"{_counts(job)}."
+    if reason is not Reason.STOPPING and (waiting or not ready):
+        message = f"{waiting}/{len(job.tasks)} tasks in gang unschedulable: {message}"
+    if phase is Phase.RUNNING:
+        severity: Severity = "Normal" if ready else "Warning"
+        return Condition(phase, "Scheduled", severity, reason, message, waiting, job=job.name)
+    return Condition(phase, "Unschedulable", "Warning", reason, message, waiting, job=job.name)
+
+
+def last_condition(job: Job, verdict: Verdict, exit_code: int | None = None) -> Condition:
+    phase, reason, cause = verdict
+    succeeded = f"{job.counts[SUCCEEDED]}/{len(job.tasks)} tasks succeeded"
+    message = f"pod group is {phase.lower()}, {succeeded}. {cause}".rstrip()
+    severity: Severity = "Warning" if phase is Phase.FAILED else "Normal"
+    return Condition(phase, "Ended", severity, reason, message, 0, exit_code, job=job.name)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def some_of(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

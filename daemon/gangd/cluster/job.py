@@ -1,0 +1,298 @@
+"""A job, its tasks and their binds.
+
+A task's state says where it stands in the job's current run. A bind says that it holds room.
+The two part ways on eviction: the task is pending again at once, while its bind goes on holding
+room, marked `stopping`, until the node reports the end.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Container, Iterable
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gangd.cluster.shape import Shape, shape_of
+from gangd_schemas.checks import minimum_of
+from gangd_schemas.events import JobSubmitted, PolicyAction, PolicyEvent, Role
+from gangd_schemas.quantities import Amounts, parse_duration_ms
+from gangd_schemas.records import Condition, Reason
+
+if TYPE_CHECKING:
+    from gangd.cluster.node import Node
+    from gangd.cluster.queue import Queue
+
+NO_GATES: frozenset[str] = frozenset()
+
+
+class TaskState(IntEnum):
+    PENDING = 0
+    BOUND = 1
+    SUCCEEDED = 2
+    FAILED = 3
+
+
+PENDING, BOUND, SUCCEEDED, FAILED = TaskState
+
+
+class Task:
+    __slots__ = ("gates", "group", "name", "node", "offset", "retries", "state")
+
+    def __init__(self, name: str, group: Group, offset: int, gates: frozenset[str]) -> None:
+        self.name = name
+        self.group = group
+        self.offset = offset
+        self.gates = gates
+        self.state = PENDING
+        self.retries = 0
+        self.node = ""
+        """Where it runs, or last ran, in this run."""
+
+    @property
+    def rank(self) -> int:
+        return self.group.first_rank + self.offset
+
+    @property
+    def index(self) -> int:
+        return self.group.first_index + self.offset
+
+
+class Group:
+    """The tasks of one entry of `tasks`."""
+
+    __slots__ = (
+        "_free",
+        "counts",
+        "first_index",
+        "first_rank",
+        "released",
+        "role",
+        "shape",
+        "spec",
+        "tasks",
+    )
+
+    def __init__(
+        self, spec: Role, first_index: int, first_rank: int, gates: frozenset[str]
+    ) -> None:
+        self.spec = spec
+        self.role = spec.role
+        self.shape = shape_of(spec)
+        self.first_index = first_index
+        self.first_rank = first_rank
+        self.tasks = [
+            Task(f"{spec.role}-{first_index + offset}", self, offset, gates)
+            for offset in range(spec.replicas)
+        ]
+        self.counts = [spec.replicas, 0, 0, 0]
+        self.released = not spec.depends_on
+        # Negated offsets in order, so that the next task to bind leaves from the end of the list.
+        self._free = [] if gates else list(range(1 - spec.replicas, 1))
+
+    @property
+    def free(self) -> int:
+        """How many tasks wait for nothing but room."""
+        return len(self._free) if self.released else 0
+
+    @property
+    def runs_something(self) -> bool:
+        return bool(self.spec.command or self.spec.image)
+
+    def next_free(self, count: int) -> list[Task]:
+        return [self.tasks[-offset] for offset in self._free[: -count - 1 : -1]]
+
+    def set_free(self, task: Task, free: bool) -> None:
+        position = bisect_left(self._free, -task.offset)
+        listed = position < len(self._free) and self._free[position] == -task.offset
+        if listed and not free:
+            del self._free[position]
+        elif free and not listed:
+            insort(self._free, -task.offset)
+
+    def recount(self, held: Container[str] = ()) -> None:
+        """Rebuild the counts from the tasks. Those in `held` must first give up an old bind."""
+        self.counts = [0, 0, 0, 0]
+        for task in self.tasks:
+            self.counts[task.state] += 1
+        self._free = [
+            -task.offset
+            for task in reversed(self.tasks)
+            if task.state is PENDING and not task.gates and task.name not in held
+        ]
+
+
+class Bind:
+    """Room that a task holds on a node, or is promised."""
+
+    __slots__ = (
+        "gpus",
+        "job",
+        "node",
+        "port",
+        "seq",
+        "shape",
+        "started",
+        "stopping",
+        "task",
+        "time_ms",
+    )
+
+    def __init__(
+        self, job: Job, task: Task, node: Node, gpus: tuple[int, ...], seq: int, time_ms: int
+    ) -> None:
+        self.job = job
+        self.task = task
+        self.shape: Shape = task.group.shape
+        self.node = node
+        self.gpus = gpus
+        self.seq = seq
+        self.time_ms = time_ms
+        self.port = 0
+        self.started = False
+        self.stopping = False
+
+
+class Incident(msgspec.Struct, frozen=True, gc=False):
+    """Something that happened in this run and that the lifecycle has yet to act on."""
+
+    event: PolicyEvent
+    action: PolicyAction
+    task: str
+    time_ms: int
+    exit_code: int | None = None
+    error: str | None = None
+
+
+class Job:
+    def __init__(self, spec: JobSubmitted, queue: Queue, queue_gates: frozenset[str]) -> None:
+        self.spec = spec
+        self.name = spec.name
+        self.seq = spec.seq
+        self.owner = spec.sender
+        self.queue = queue
+        self.queue_gates = queue_gates
+        self.priority = spec.priority
+        self.time_limit_ms = None if spec.time_limit is None else parse_duration_ms(spec.time_limit)
+        self.minimum = minimum_of(spec)
+        self.role_minimums: dict[str, int] = {}
+        self.groups: list[Group] = []
+        self.tasks: dict[str, Task] = {}
+        self.counts = [0, 0, 0, 0]
+        """Tasks by `TaskState`."""
+        self.binds: dict[str, Bind] = {}
+        self.allocated: Amounts = {}
+
+        self.waits_for: tuple[str, ...] = ()
+        self.unmet_dependency: str | None = None
+        self.waiting_since_ms = spec.time_ms
+        self.first_in_line_ms: int | None = None
+        self.promise: dict[str, Bind] = {}
+        self.promise_until_ms = 0
+
+        self.started_ms: int | None = None
+        """When the current run began; None between runs."""
+        self.port = 0
+        self.incidents: list[Incident] = []
+        self.first_failure: Incident | None = None
+        self.interruption: Reason | None = None
+        self.lost_ms: int | None = None
+        self.released_ms = 0
+        self.displaced = False
+        self.retries = 0
+
+        self.cancelled = False
+        self.ended_ms: int | None = None
+        self.condition: Condition | None = None
+        self.add_roles(spec.tasks)
+
+    def add_roles(self, roles: Iterable[Role]) -> None:
+        for role in roles:
+            gates = self.queue_gates
+            if self.spec.gates or role.gates:
+                gates = gates.union(self.spec.gates, role.gates)
+            earlier = sum([len(group.tasks) for group in self.groups if group.role == role.role])
+            group = Group(role, earlier, len(self.tasks), gates)
+            self.groups.append(group)
+            self.tasks.update({task.name: task for task in group.tasks})
+            self.counts[PENDING] += role.replicas
+            if role.min_available:
+                stated = self.role_minimums.get(role.role, 0) + role.min_available
+                self.role_minimums[role.role] = stated
+                self.minimum = max(self.minimum, sum(self.role_minimums.values()))
+
+    def set_state(self, task: Task, state: TaskState) -> None:
+        group = task.group
+        self.counts[task.state] -= 1
+        group.counts[task.state] -= 1
+        self.counts[state] += 1
+        group.counts[state] += 1
+        task.state = state
+        held = task.gates or task.name in self.binds or task.name in self.promise
+        group.set_free(task, state is PENDING and not held)
+
+    @property
+    def has_minimum(self) -> bool:
+        """Whether its minimum is bound or promised, so that further tasks are surplus."""
+        if self.promise:
+            return True
+        return self.counts[BOUND] > 0 if self.spec.array else self.started_ms is not None
+
+    @property
+    def can_bind(self) -> bool:
+        """A new run waits for the tasks of the last to stop, and for its promised room."""
+        return self.started_ms is not None or not (self.binds or self.promise)
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether each task is a gang of one."""
+        return self.spec.array or (len(self.tasks) == 1 and not self.spec.open)
+
+    @property
+    def stopping(self) -> int:
+        return len(self.binds) - self.counts[BOUND]
+
+    @property
+    def is_gone(self) -> bool:
+        """Ended, and its room is released."""
+        return self.ended_ms is not None and not self.binds
+
+    @property
+    def gates(self) -> list[str]:
+        return sorted(NO_GATES.union(*{task.gates for task in self.tasks.values()}))
+
+    def members(self, role: str | None = None) -> int:
+        """The tasks that count toward a minimum."""
+        if role is None:
+            return self.counts[BOUND] + self.counts[SUCCEEDED]
+        return sum(g.counts[BOUND] + g.counts[SUCCEEDED] for g in self.groups if g.role == role)
+
+    def is_whole(self, without: Iterable[Task] = ()) -> bool:
+        gone = [task.group.role for task in without if task.state in (BOUND, SUCCEEDED)]
+        if self.members() - len(gone) < self.minimum:
+            return self.spec.array
+        return all(
+            self.members(role) - gone.count(role) >= least
+            for role, least in self.role_minimums.items()
+        )
+
+    def tasks_of(self, role: str) -> list[Task]:
+        return [task for group in self.groups if group.role == role for task in group.tasks]
+
+    def active_binds(self) -> list[Bind]:
+        return [bind for bind in self.binds.values() if not bind.stopping]
+
+    def deadline_ms(self, bind: Bind) -> int | None:
+        """A gang's limit counts from the start of the run; an array's from each task's."""
+        if self.time_limit_ms is None or self.started_ms is None:
+            return None
+        return (bind.time_ms if self.spec.array else self.started_ms) + self.time_limit_ms
+
+    def policy_for(
+        self, group: Group, event: PolicyEvent, exit_code: int | None = None
+    ) -> PolicyAction | None:
+        for policy in group.spec.policies + self.spec.policies:
+            if policy.event in (event, "*") or (exit_code and policy.exit_code == exit_code):
+                return policy.action
+        return None

@@ -1,0 +1,100 @@
+"""Numbers new records, folds them, and collects them for the log."""
+
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from gangd.cluster import fold, fold_tasks
+from gangd.cluster.job import Job
+from gangd.cluster.state import Cluster
+from gangd_schemas.base import Record
+from gangd_schemas.records import (
+    CycleRan,
+    Decision,
+    JobBound,
+    JobEvicted,
+    JobPromised,
+    Placement,
+    Published,
+)
+
+R = TypeVar("R", bound=Record)
+
+
+class Journal:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._records: list[Record] = []
+        self._now_ms = 0
+        self.decisions = 0
+        """How many the current cycle has made."""
+        self._growing: dict[str, tuple[int, list[Placement]]] = {}
+
+    def append(self, record: R, now_ms: int, **stamps: object) -> R:
+        cluster = self._cluster
+        record = replace(record, seq=cluster.seq + 1, time_ms=now_ms, **stamps)
+        self._records.append(record)
+        fold.apply(cluster, record)
+        return record
+
+    def drain(self) -> list[Record]:
+        records, self._records = self._records, []
+        return records
+
+    def begin_cycle(self, now_ms: int) -> None:
+        self._now_ms, self.decisions = now_ms, 0
+
+    def end_cycle(self) -> None:
+        for name in list(self._growing):
+            self._seal(name)
+
+    def discard_cycle(self, first_seq: int) -> None:
+        """Drop a cycle's records. The state has folded them, so the caller must rebuild it."""
+        self._growing.clear()
+        self._records = [record for record in self._records if record.seq < first_seq]
+
+    def decide(self, decision: Decision) -> None:
+        if not self.decisions:
+            self.append(CycleRan(), self._now_ms)
+        self.decisions += 1
+        if isinstance(decision, Published):
+            if isinstance(decision, JobEvicted):
+                self._seal(decision.job)
+            self.append(decision, self._now_ms, prev=self._cluster.last_published)
+        else:
+            self.append(decision, self._now_ms)
+
+    def bind(self, job: Job, placements: list[Placement]) -> None:
+        """Surplus tasks are won one by one, but join the job's record of this cycle."""
+        if record := self._grow(job, JobBound, placements):
+            fold_tasks.bind_tasks(self._cluster, job, placements, record.seq)
+        else:
+            self._start(job, JobBound(tuple(placements), job=job.name), placements)
+
+    def promise(self, job: Job, placements: list[Placement], until_ms: int) -> None:
+        if job.promise and (record := self._grow(job, JobPromised, placements)):
+            fold_tasks.promise_tasks(self._cluster, job, placements, record.seq)
+        else:
+            self._start(job, JobPromised(job.name, tuple(placements), until_ms), placements)
+
+    def _start(self, job: Job, record: JobBound | JobPromised, placements: list[Placement]) -> None:
+        self._seal(job.name)
+        self.decide(record)
+        if len(job.tasks) > len(placements):
+            self._growing[job.name] = (len(self._records) - 1, placements)
+
+    def _grow(self, job: Job, kind: type[Record], placements: list[Placement]) -> Record | None:
+        position, so_far = self._growing.get(job.name, (None, []))
+        if position is None or not isinstance(self._records[position], kind):
+            return None
+        # An array's ports depend on the order of binds across jobs, which must be the log's.
+        if job.spec.array and position != len(self._records) - 1:
+            return None
+        so_far += placements
+        self.decisions += 1
+        return self._records[position]
+
+    def _seal(self, name: str) -> None:
+        if growing := self._growing.pop(name, None):
+            position, placements = growing
+            self._records[position] = replace(self._records[position], binds=tuple(placements))

@@ -1,0 +1,291 @@
+"""When a run is stopped, started again or ended. No config changes these rules.
+
+    waiting --bound--> running --all succeed, min_success, CompleteJob--> Completed
+       ^                  |----time limit, no retry left, AbortJob------> Failed
+       |                  |----eviction or loss below the minimum: stop the rest, wait again
+       '---- backoff <----'----a task fails: stop the rest, and judge once all have ended
+
+A review of a job that has not changed, before its timer, decides nothing.
+"""
+
+from collections.abc import Callable
+
+from gangd.cluster.conditions import Verdict, last_condition, plural, some_of
+from gangd.cluster.job import BOUND, FAILED, PENDING, SUCCEEDED, Bind, Incident, Job, Task
+from gangd.cluster.state import Cluster
+from gangd_schemas.quantities import format_duration, parse_duration_ms
+from gangd_schemas.records import (
+    Decision,
+    JobEvicted,
+    JobRequeued,
+    JobsForgotten,
+    Phase,
+    Reason,
+    RoleReleased,
+)
+
+FIRST_BACKOFF_MS = 1_000
+LONGEST_BACKOFF_MS = 300_000
+# A rank may take this long to crash over a peer that was already declared lost.
+LOSS_EXCUSES_FOR_MS = 60_000
+ENDED_JOBS_KEPT = 1_000
+ENDED_TASKS_KEPT = 200_000
+
+_ENDINGS = {
+    "CompleteJob": (Phase.COMPLETED, Reason.COMPLETED),
+    "AbortJob": (Phase.FAILED, Reason.ABORTED),
+    "TerminateJob": (Phase.FAILED, Reason.TERMINATED),
+}
+
+
+def backoff_ms(retries: int) -> int:
+    return min(FIRST_BACKOFF_MS << min(retries, 16), LONGEST_BACKOFF_MS)
+
+
+def _tasks_to_restart(job: Job, incident: Incident) -> list[Task]:
+    task = job.tasks[incident.task]
+    whole_role = incident.action == "RestartTask" or incident.event == "TaskCompleted"
+    return job.tasks_of(task.group.role) if whole_role else [task]
+
+
+def _uses_retry(incident: Incident) -> bool:
+    return incident.event != "PodEvicted"
+
+
+def run_stopper(job: Job) -> Incident | None:
+    """The first incident that the run as a whole cannot outlive."""
+    if job.spec.array:
+        return None
+    for incident in job.incidents:
+        if (
+            incident.action not in ("RestartTask", "RestartPod")
+            or (_uses_retry(incident) and job.retries >= job.spec.max_retries)
+            or not job.is_whole(without=_tasks_to_restart(job, incident))
+        ):
+            return incident
+    return None
+
+
+def _describe(incident: Incident) -> str:
+    if incident.event == "PodEvicted":
+        return f"{incident.task} was evicted"
+    if incident.event == "TaskCompleted":
+        return f"Role {incident.task.rpartition('-')[0]} completed"
+    if incident.error:
+        return f"{incident.task} failed: {incident.error}"
+    return f"{incident.task} exited with code {incident.exit_code}"
+
+
+def out_of_line(job: Job) -> Verdict | None:
+    """What keeps a live job from asking for room, if anything does."""
+    if job.incidents and (stopper := run_stopper(job)):
+        if job.binds:
+            cause = f"{_describe(stopper)}; waiting for {plural(len(job.binds), 'task')} to stop."
+            return Verdict(Phase.RUNNING, Reason.STOPPING, cause)
+        wait = format_duration(backoff_ms(job.retries))
+        retry = f"retry {job.retries + 1} of {job.spec.max_retries}"
+        return Verdict(Phase.PENDING, Reason.BACKOFF, f"{_describe(stopper)}; {retry} in {wait}.")
+    if job.has_minimum:
+        return None
+    free = sum([group.free for group in job.groups])
+    if free < job.minimum or _short_role(job, free=True):
+        if job.incidents:
+            cause = f"{_describe(job.incidents[0])}, and will run again."
+            return Verdict(Phase.PENDING, Reason.BACKOFF, cause)
+        if not (job.spec.array and job.binds):
+            return _too_few_tasks(job)
+        return Verdict(Phase.RUNNING, Reason.STOPPING, "Waiting for its tasks to stop.")
+    if job.waits_for:
+        cause = f"Waiting for {some_of(list(job.waits_for))} to complete."
+        return Verdict(Phase.PENDING, Reason.DEPENDENCY, cause)
+    return None
+
+
+def _short_role(job: Job, *, free: bool) -> str | None:
+    for role, least in job.role_minimums.items():
+        if sum(g.free if free else len(g.tasks) for g in job.groups if g.role == role) < least:
+            return role
+    return None
+
+
+def _too_few_tasks(job: Job) -> Verdict:
+    gates = job.gates
+    short_role = _short_role(job, free=False)
+    if gates and len(job.tasks) >= job.minimum and not short_role:
+        gated = sum(bool(task.gates) for task in job.tasks.values())
+        cause = f"Gates hold {plural(gated, 'task')}: {some_of(gates)}."
+        return Verdict(Phase.GATED, Reason.GATED, cause)
+    cause = f"Has {len(job.tasks)} of the {job.minimum} tasks that it needs."
+    if short_role:
+        have, least = len(job.tasks_of(short_role)), job.role_minimums[short_role]
+        cause = f"Role {short_role} has {have} of the {least} tasks that it needs."
+    return Verdict(Phase.PENDING, Reason.NOT_ENOUGH_TASKS, cause)
+
+
+class Lifecycle:
+    """`decide` must fold each decision before it returns."""
+
+    def __init__(self, cluster: Cluster, decide: Callable[[Decision], object], now_ms: int) -> None:
+        self._cluster = cluster
+        self._decide = decide
+        self._now_ms = now_ms
+
+    def review(self, job: Job) -> int | None:
+        """Decide what is due for a job, and say when to look again."""
+        if job.ended_ms is not None:
+            return self._review_ended(job, job.ended_ms)
+        if job.cancelled:
+            self._end(job, Verdict(Phase.CANCELLED, Reason.CANCELLED))
+        elif job.unmet_dependency:
+            cause = f"It depends on {job.unmet_dependency}."
+            self._end(job, Verdict(Phase.FAILED, Reason.DEPENDENCY, cause))
+        elif job.started_ms is not None:
+            return self._review_run(job)
+        return None
+
+    def _review_ended(self, job: Job, ended_ms: int) -> int | None:
+        if job.spec.ttl is None or job not in self._cluster.gone:
+            return None
+        due_ms = ended_ms + parse_duration_ms(job.spec.ttl)
+        if due_ms > self._now_ms:
+            return due_ms
+        self._decide(JobsForgotten((job.name,)))
+        return None
+
+    def _review_run(self, job: Job) -> int | None:
+        if job.counts[SUCCEEDED] >= (job.spec.min_success or len(job.tasks)):
+            self._end(job, Verdict(Phase.COMPLETED, Reason.COMPLETED))
+            return None
+        if job.displaced:
+            self._stop(job, [b for b in job.active_binds() if b.node.expels(b)], Reason.DRAINED)
+            job.displaced = False
+        if job.incidents and (stopper := run_stopper(job)):
+            return self._stop_run(job, stopper)
+        if not job.is_whole():
+            self._stop(job, job.active_binds(), Reason.GANG_BROKEN)
+            self._decide(JobRequeued(job.name, job.interruption or Reason.GANG_BROKEN))
+            return None
+        timers = [self._restart_tasks(job) if job.incidents else None]
+        if job.time_limit_ms is not None:
+            timers.append(self._enforce_time_limit(job, job.time_limit_ms))
+        if job.ended_ms is not None:
+            return None
+        if not (job.counts[PENDING] or job.counts[BOUND] or job.incidents):
+            self._end_with_failures(job)
+        elif job.counts[PENDING]:
+            self._release_roles(job)
+        return min(filter(None, timers), default=None)
+
+    def _stop_run(self, job: Job, incident: Incident) -> int | None:
+        if incident.event == "PodFailed":
+            self._stop(job, job.active_binds(), Reason.GANG_BROKEN)
+            if job.binds:
+                return None
+            if job.lost_ms is not None and job.lost_ms >= incident.time_ms - LOSS_EXCUSES_FOR_MS:
+                evicted = (known for known in job.incidents if known.event == "PodEvicted")
+                incident = next(evicted, Incident("PodEvicted", "RestartJob", incident.task, 0))
+        cause = _describe(incident)
+        if ending := _ENDINGS.get(incident.action):
+            exit_code = incident.exit_code if ending[0] is Phase.FAILED else None
+            self._end(
+                job, Verdict(*ending, f"{cause}; its policy is {incident.action}."), exit_code
+            )
+        elif not _uses_retry(incident):
+            self._stop(job, job.active_binds(), Reason.GANG_BROKEN)
+            self._decide(JobRequeued(job.name, job.interruption or Reason.POLICY))
+        elif incident.action == "Continue" or job.retries >= job.spec.max_retries:
+            cause += f", and all {job.retries} retries are used." if job.retries else "."
+            self._end(job, Verdict(Phase.FAILED, Reason.TASK_FAILED, cause), incident.exit_code)
+        else:
+            self._stop(job, job.active_binds(), Reason.POLICY)
+            due_ms = job.released_ms + backoff_ms(job.retries)
+            if job.binds or due_ms > self._now_ms:
+                return None if job.binds else due_ms
+            self._decide(JobRequeued(job.name, Reason.TASK_FAILED, retry=True))
+        return None
+
+    def _restart_tasks(self, job: Job) -> int | None:
+        """Run again the tasks that the gang can spare, once their backoff is over."""
+        due: dict[str, Task] = {}
+        timers, retry = [], False
+        for incident in job.incidents:
+            retries = job.tasks[incident.task].retries
+            due_ms = incident.time_ms + backoff_ms(retries) * _uses_retry(incident)
+            tasks = {task.name: task for task in _tasks_to_restart(job, incident)}
+            if due_ms > self._now_ms:
+                timers.append(due_ms)
+            else:
+                due.update(tasks)
+                retry |= _uses_retry(incident)
+        if due:
+            active = [job.binds[name] for name, task in due.items() if task.state is BOUND]
+            self._stop(job, active, Reason.POLICY)
+            self._decide(JobRequeued(job.name, Reason.TASK_FAILED, tuple(due), retry))
+        return min(timers, default=None)
+
+    def _enforce_time_limit(self, job: Job, limit_ms: int) -> int | None:
+        if not job.spec.array:
+            due_ms = (job.started_ms or 0) + limit_ms
+            if due_ms > self._now_ms:
+                return due_ms
+            cause = f"It overran its time limit of {format_duration(limit_ms)}."
+            self._end(job, Verdict(Phase.FAILED, Reason.TIME_LIMIT, cause))
+            return None
+        active = job.active_binds()
+        overdue = [bind for bind in active if bind.time_ms + limit_ms <= self._now_ms]
+        self._stop(job, overdue, Reason.TIME_LIMIT)
+        return min((bind.time_ms + limit_ms for bind in active if not bind.stopping), default=None)
+
+    def _end_with_failures(self, job: Job) -> None:
+        """Every task has ended, and some failures were tolerated."""
+        failure = job.first_failure
+        if not (job.spec.array or job.spec.min_success):
+            self._end(job, Verdict(Phase.COMPLETED, Reason.COMPLETED))
+        elif failure is None:
+            cause = f"It needs {job.spec.min_success} successes."
+            self._end(job, Verdict(Phase.FAILED, Reason.TASK_FAILED, cause))
+        else:
+            cause = f"{plural(job.counts[FAILED], 'task')} failed; {_describe(failure)}."
+            reason = Reason.TIME_LIMIT if failure.exit_code is None else Reason.TASK_FAILED
+            self._end(job, Verdict(Phase.FAILED, reason, cause), failure.exit_code)
+
+    def _release_roles(self, job: Job) -> None:
+        for group in job.groups:
+            if group.released:
+                continue
+            ready = [_has_started(job, role) for role in group.spec.depends_on]
+            if any(ready) if group.spec.depends_on_any else all(ready):
+                self._decide(RoleReleased(job.name, group.role))
+
+    def _stop(self, job: Job, binds: list[Bind], reason: Reason) -> None:
+        if binds:
+            tasks = tuple(bind.task.name for bind in binds)
+            self._decide(JobEvicted(tasks, reason, job=job.name))
+
+    def _end(self, job: Job, verdict: Verdict, exit_code: int | None = None) -> None:
+        if job.binds:
+            self._stop(job, job.active_binds(), verdict.reason)
+        self._decide(last_condition(job, verdict, exit_code))
+
+
+def _has_started(job: Job, role: str) -> bool:
+    """An outside executor need not report starts, so there a bind is taken for one."""
+    tasks = job.tasks_of(role)
+    binds = [job.binds[task.name] for task in tasks if task.state is BOUND]
+    started = sum(bind.started or bind.node.lease_ms is None for bind in binds)
+    succeeded = sum(task.state is SUCCEEDED for task in tasks)
+    return started + succeeded >= job.role_minimums.get(role, len(tasks))
+
+
+def forget_old_jobs(cluster: Cluster, decide: Callable[[Decision], object]) -> None:
+    """In batches, and only beside other decisions, so that an idle cluster logs nothing."""
+    jobs, tasks = len(cluster.gone), cluster.gone_task_count
+    if jobs <= ENDED_JOBS_KEPT * 1.1 and tasks <= ENDED_TASKS_KEPT * 1.1:
+        return
+    names = []
+    for job in sorted(cluster.gone, key=lambda job: (job.ended_ms, job.seq)):
+        if jobs <= ENDED_JOBS_KEPT and tasks <= ENDED_TASKS_KEPT:
+            break
+        names.append(job.name)
+        jobs, tasks = jobs - 1, tasks - len(job.tasks)
+    decide(JobsForgotten(tuple(names)))

@@ -1,0 +1,168 @@
+"""The whole cluster, and the bookkeeping of taking and releasing room."""
+
+from collections.abc import Iterable
+
+from gangd.cluster.job import Bind, Job
+from gangd.cluster.node import Contact, Node
+from gangd.cluster.queue import Queue
+from gangd.cluster.shape import Shape, add, tally
+from gangd.cluster.usage import Usage
+from gangd.cluster.workload import Workload
+from gangd_schemas.events import QueueConfigured
+from gangd_schemas.names import DEFAULT_QUEUE
+from gangd_schemas.quantities import Amounts
+from gangd_schemas.records import ConfigLoaded, Phase
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.seq = 0
+        self.time_ms = 0
+        self.last_published = 0
+        self.loaded: ConfigLoaded | None = None
+        self.nodes: dict[str, Node] = {}
+        """In the order that they joined."""
+        self.departed: dict[str, Node] = {}
+        """Nodes that left by themselves, kept for what an admin set on them."""
+        self.queues = {DEFAULT_QUEUE: Queue(QueueConfigured(DEFAULT_QUEUE))}
+        self.jobs: dict[str, Job] = {}
+        self.outcomes: dict[str, Phase] = {}
+        """How the most recently forgotten jobs ended, for `after`."""
+        self.usage = Usage()
+        self.workload = Workload()
+
+        # Indexes, which follow from the above.
+        self.total: Amounts = {}
+        self.resource_names: dict[str, int] = {}
+        self.task_count = 0
+        self.gone: dict[Job, None] = {}
+        self.gone_task_count = 0
+        self.promised: dict[Job, None] = {}
+        self.time_limited: dict[Job, None] = {}
+        self.dependents: dict[str, dict[Job, None]] = {}
+        self.social: dict[Bind, None] = {}
+        self.releasing: dict[Bind, None] = {}
+        self.gang_ports: dict[int, int] = {}
+
+        # What changed, for readers that keep caches. Each reader clears its own.
+        self.jobs_to_review: dict[Job, None] = {}
+        self.nodes_to_refresh: dict[Node, None] = {}
+        self.nodes_to_tell: dict[str, None] = {}
+        self.layout_version = 0
+        """Rises when a node's or a queue's settings change."""
+        self.room_version = 0
+        """Rises when room may have grown."""
+
+    def count_capacity(self, node: Node, sign: int) -> None:
+        add(self.resource_names, [(name, 1) for name in node.capacity], sign)
+        if node.contact is not Contact.LOST:
+            add(self.total, node.capacity.items(), sign)
+        self.layout_version += 1
+
+    def take(self, binds: list[Bind]) -> None:
+        """Hold room for binds of one job."""
+        job = binds[0].job
+        by_shape: dict[Shape, int] = {}
+        for bind in binds:
+            node, shape = bind.node, bind.shape
+            job.binds[bind.task.name] = bind
+            node.binds[bind] = None
+            used = node.used
+            for name, amount in shape.requests:
+                used[name] = used.get(name, 0) + amount
+            self._note_details(bind, 1)
+            by_shape[shape] = by_shape.get(shape, 0) + 1
+        for shape, count in by_shape.items():
+            self._charge(job, shape, count)
+        if job not in job.queue.running:
+            job.queue.count_running(job, 1)
+        if job.time_limit_ms is not None:
+            self.time_limited[job] = None
+
+    def release(self, bind: Bind) -> None:
+        job, node = bind.job, bind.node
+        self.set_releasing(bind, False)
+        del job.binds[bind.task.name], node.binds[bind]
+        add(node.used, bind.shape.requests, -1)
+        self._note_details(bind, -1)
+        self._charge(job, bind.shape, -1)
+        self.room_version += 1
+        job.released_ms = self.time_ms
+        if not job.binds:
+            job.queue.count_running(job, -1)
+            self.time_limited.pop(job, None)
+            self.note_if_gone(job)
+
+    def _note_details(self, bind: Bind, sign: int) -> None:
+        node, shape = bind.node, bind.shape
+        for device in bind.gpus:
+            tally(node.gpu_used, device, sign * shape.per_device)
+        if bind.port:
+            tally(node.ports if bind.job.runs_alone else self.gang_ports, bind.port, sign)
+        if shape.labels or shape.anti_affinity:
+            _set_member(self.social, bind, sign > 0)
+        self.nodes_to_refresh[node] = None
+        self.nodes_to_tell[node.name] = None
+
+    def _charge(self, job: Job, shape: Shape, times: int) -> None:
+        add(job.allocated, shape.requests, times)
+        for queue in job.queue.path:
+            add(queue.allocated, shape.requests, times)
+        if self.usage.half_life_ms:
+            self.usage.charge(job.queue.name, job.owner, shape.requests, times, self.time_ms)
+
+    def set_releasing(self, bind: Bind, releasing: bool) -> None:
+        """Say whether this bind's room can be counted on to come free soon."""
+        node = bind.node
+        if releasing == (bind in node.releasing):
+            return
+        sign = 1 if releasing else -1
+        _set_member(node.releasing, bind, releasing)
+        _set_member(self.releasing, bind, releasing)
+        for queue in bind.job.queue.path:
+            add(queue.releasing, bind.shape.requests, sign)
+        self.nodes_to_refresh[node] = None
+        self.room_version += 1
+
+    def promise(self, bind: Bind) -> None:
+        bind.job.promise[bind.task.name] = bind
+        self.promised[bind.job] = None
+        self._note_promise(bind, 1)
+
+    def withdraw_promise(self, job: Job, tasks: Iterable[str] | None = None) -> None:
+        for name in list(job.promise if tasks is None else tasks):
+            if bind := job.promise.pop(name, None):
+                self._note_promise(bind, -1)
+                self.room_version += 1
+        if not job.promise:
+            job.promise_until_ms = 0
+            self.promised.pop(job, None)
+
+    def _note_promise(self, bind: Bind, sign: int) -> None:
+        bind.job.set_state(bind.task, bind.task.state)
+        _set_member(bind.node.promised, bind, sign > 0)
+        if bind.shape.labels or bind.shape.anti_affinity:
+            _set_member(self.social, bind, sign > 0)
+        self.nodes_to_refresh[bind.node] = None
+        for queue in bind.job.queue.path:
+            add(queue.promised, bind.shape.requests, sign)
+
+    def note_if_gone(self, job: Job) -> None:
+        if job.is_gone:
+            self.gone[job] = None
+            self.gone_task_count += len(job.tasks)
+
+    def forget(self, job: Job) -> None:
+        del self.jobs[job.name], self.gone[job]
+        self.task_count -= len(job.tasks)
+        self.gone_task_count -= len(job.tasks)
+        # Tasks and groups point at each other; apart, they are freed without a collection.
+        for group in job.groups:
+            group.tasks = []
+
+
+def _set_member(members: dict[Bind, None], bind: Bind, present: bool) -> None:
+    if present:
+        members[bind] = None
+    else:
+        del members[bind]

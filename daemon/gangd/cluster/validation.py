@@ -1,0 +1,203 @@
+"""Whether a sender may send an event, and whether the cluster can take it now."""
+
+from collections.abc import Collection
+
+from gangd.cluster.job import Job
+from gangd.cluster.node import Contact, Node
+from gangd.cluster.queue import Queue
+from gangd.cluster.state import Cluster
+from gangd_schemas import events, limits
+from gangd_schemas.errors import RefusedError, invalid, suggestion
+from gangd_schemas.events import Event
+from gangd_schemas.names import ADMIN, GATE_PREFIX, NODE_PREFIX, WATCH_PREFIX, is_user
+
+# Comparing a name with more than this many takes longer than a refusal may.
+_MOST_NAMES_SUGGESTED_FROM = 300
+
+
+def validate(cluster: Cluster, event: Event, sender: str) -> None:
+    """Raises RefusedError unless the event can be folded."""
+    if sender != ADMIN:
+        _check_kind_of_sender(event, sender)
+    match event:
+        case events.TaskEvent():
+            _check_task_event(find_job(cluster, event.job), event, sender)
+        case events.JobSubmitted():
+            _check_submission(cluster, event, sender)
+        case events.JobEvent():
+            _check_job_event(cluster, find_job(cluster, event.job), event, sender)
+        case events.NodeJoined():
+            _check_node(cluster, event)
+        case events.NodeLeft() | events.NodeCordoned() | events.NodeUncordoned():
+            find_node(cluster, event.name)
+        case events.QueueConfigured():
+            _check_queue(cluster, event)
+
+
+def _unknown(kind: str, name: str, known: Collection[str]) -> RefusedError:
+    advice = suggestion(name, known) if len(known) <= _MOST_NAMES_SUGGESTED_FROM else ""
+    return RefusedError("unknown", f"unknown {kind} {name[:80]!r}{advice}")
+
+
+def find_job(cluster: Cluster, name: str) -> Job:
+    if name not in cluster.jobs:
+        raise _unknown("job", name, cluster.jobs)
+    return cluster.jobs[name]
+
+
+def find_node(cluster: Cluster, name: str) -> Node:
+    if name not in cluster.nodes:
+        raise _unknown("node", name, cluster.nodes)
+    return cluster.nodes[name]
+
+
+def find_queue(cluster: Cluster, name: str) -> Queue:
+    if name not in cluster.queues:
+        raise _unknown("queue", name, cluster.queues)
+    return cluster.queues[name]
+
+
+def forbidden(message: str) -> RefusedError:
+    return RefusedError("forbidden", message)
+
+
+def _check_kind_of_sender(event: Event, sender: str) -> None:
+    if sender.startswith(NODE_PREFIX):
+        own = isinstance(event, events.NodeJoined | events.NodeLeft)
+        if not (isinstance(event, events.TaskEvent) or (own and _names_node(event, sender))):
+            raise forbidden(f"{sender} may only join, leave and report its own tasks")
+    elif sender.startswith(GATE_PREFIX):
+        if not (isinstance(event, events.GateRemoved) and sender == GATE_PREFIX + event.gate):
+            raise forbidden(f"{sender} may only remove the gate {sender.removeprefix(GATE_PREFIX)}")
+    elif sender.startswith(WATCH_PREFIX):
+        raise forbidden(f"{sender} may only query")
+    elif isinstance(event, events.TaskEvent | events.NodeJoined | events.NodeLeft):
+        raise forbidden(f"only admin and the node itself may send {event.type}")
+    elif not isinstance(event, events.JobSubmitted | events.JobEvent):
+        raise forbidden(f"only admin may send {event.type}")
+
+
+def _names_node(event: Event, sender: str) -> bool:
+    return sender == NODE_PREFIX + getattr(event, "name", "")
+
+
+def _check_submitted(job: Job, event: events.JobEvent) -> None:
+    if event.submitted not in (None, job.seq):
+        problem = f"{job.name} was submitted at seq {job.seq}, not at {event.submitted}"
+        raise RefusedError("stale", problem)
+
+
+def _check_task_event(job: Job, event: events.TaskEvent, sender: str) -> None:
+    _check_submitted(job, event)
+    if event.task not in job.tasks:
+        raise _unknown("task", event.task, job.tasks)
+    bind = job.binds.get(event.task)
+    if bind is None or bind.seq != event.bind:
+        now = f"its bind is {bind.seq}" if bind else "it is not bound"
+        raise RefusedError("stale", f"{event.task} does not have bind {event.bind}; {now}")
+    if sender not in (ADMIN, NODE_PREFIX + bind.node.name):
+        raise forbidden(f"{event.task} is bound to {bind.node.name}, so {sender} may not report it")
+
+
+def _check_submission(cluster: Cluster, event: events.JobSubmitted, sender: str) -> None:
+    queue = find_queue(cluster, event.queue)
+    if sender != ADMIN:
+        for level in queue.path:
+            if level.spec.users is not None and sender not in level.spec.users:
+                raise forbidden(f"{sender} is not among the users of queue {level.name}")
+        _check_priority(queue, event.priority)
+    if (earlier := cluster.jobs.get(event.name)) and not earlier.is_gone:
+        still = "is still stopping" if earlier.ended_ms is not None else "has not ended"
+        raise RefusedError("conflict", f"a job named {event.name} already exists and {still}")
+    for name in event.after:
+        if name not in cluster.jobs and name not in cluster.outcomes:
+            raise RefusedError("unknown", f"after: {_unknown('job', name, cluster.jobs)}")
+    if len(cluster.jobs) - len(cluster.gone) >= limits.LIVE_JOBS:
+        raise RefusedError("limit", f"the cluster is at its limit of {limits.LIVE_JOBS} jobs")
+    _check_task_limit(cluster, event.tasks)
+
+
+def _check_priority(queue: Queue, priority: int) -> None:
+    for level in queue.path:
+        highest = level.spec.max_priority
+        if highest is not None and priority > highest:
+            raise forbidden(f"priority {priority} is above queue {level.name}'s highest, {highest}")
+
+
+def _check_task_limit(cluster: Cluster, roles: events.Roles) -> None:
+    live = cluster.task_count - cluster.gone_task_count
+    if live + sum([role.replicas for role in roles]) > limits.LIVE_TASKS:
+        raise RefusedError(
+            "limit", f"the cluster would pass its limit of {limits.LIVE_TASKS} tasks"
+        )
+
+
+def _check_job_event(cluster: Cluster, job: Job, event: events.JobEvent, sender: str) -> None:
+    is_plain_user = sender != ADMIN and is_user(sender)
+    if is_plain_user and sender != job.owner:
+        raise forbidden(f"{job.name} belongs to {job.owner}, so {sender} may not act on it")
+    _check_submitted(job, event)
+    if job.ended_ms is not None or job.cancelled:
+        if isinstance(event, events.JobCancelled):
+            return
+        raise RefusedError("conflict", f"{job.name} has ended")
+    match event:
+        case events.TasksAdded():
+            _check_addition(cluster, job, event)
+        case events.GateRemoved():
+            if is_plain_user and event.gate in job.queue_gates:
+                raise forbidden(f"the gate {event.gate} is the queue's; its owner cannot remove it")
+            _check_gate(job, event)
+        case events.JobUpdated() if is_plain_user and event.priority is not None:
+            _check_priority(job.queue, event.priority)
+
+
+def _check_addition(cluster: Cluster, job: Job, event: events.TasksAdded) -> None:
+    if not job.spec.open:
+        raise RefusedError("conflict", f"{job.name} was not submitted as open")
+    if len(job.tasks) + sum(role.replicas for role in event.tasks) > limits.TASKS_PER_JOB:
+        raise RefusedError("limit", f"a job has at most {limits.TASKS_PER_JOB} tasks")
+    _check_task_limit(cluster, event.tasks)
+    if any(role.min_available for role in event.tasks):
+        if job.started_ms is not None or job.promise or job.spec.array:
+            raise RefusedError("conflict", f"{job.name}'s minimum can no longer rise")
+
+
+def _check_gate(job: Job, event: events.GateRemoved) -> None:
+    # A gate that was lifted before is still known, so lifting it twice is harmless.
+    known = job.queue_gates.union(job.spec.gates, *(group.spec.gates for group in job.groups))
+    if event.gate not in known:
+        raise _unknown("gate", event.gate, sorted(known))
+    for name in event.tasks or ():
+        if name not in job.tasks:
+            raise _unknown("task", name, job.tasks)
+
+
+def _check_node(cluster: Cluster, event: events.NodeJoined) -> None:
+    node = cluster.nodes.get(event.name)
+    if node and event.instance and node.instance not in (None, event.instance):
+        # Two agents under one name would both start its tasks.
+        if node.contact is Contact.HEARD or node.binds:
+            problem = f"another agent, with another data folder, is the node {node.name}"
+            raise RefusedError("conflict", f"{problem}; choose another --name", retry=True)
+    if event.name not in cluster.nodes and len(cluster.nodes) >= limits.NODES:
+        raise RefusedError("limit", f"the cluster is at its limit of {limits.NODES} nodes")
+    if len(cluster.resource_names.keys() | event.resources.keys()) > limits.RESOURCE_NAMES:
+        problem = f"the cluster would pass its limit of {limits.RESOURCE_NAMES} resource names"
+        raise RefusedError("limit", problem)
+
+
+def _check_queue(cluster: Cluster, event: events.QueueConfigured) -> None:
+    queue = cluster.queues.get(event.name)
+    if queue is None and len(cluster.queues) >= limits.QUEUES:
+        raise RefusedError("limit", f"the cluster is at its limit of {limits.QUEUES} queues")
+    if event.parent is None:
+        return
+    above = [event.name]
+    if event.parent != event.name:
+        above = [level.name for level in find_queue(cluster, event.parent).path]
+    if event.name in above:
+        loop = " -> ".join([event.name, *above[: above.index(event.name) + 1]])
+        raise invalid("parent", f"a cycle among queues: {loop}")
+    if len(above) + (queue.height if queue else 1) > limits.QUEUE_DEPTH:
+        raise RefusedError("limit", f"queues nest at most {limits.QUEUE_DEPTH} deep")

@@ -1,0 +1,74 @@
+"""Jobs, nodes and queues as the rows of listings."""
+
+from collections import Counter
+
+from gangd.cluster.job import BOUND, FAILED, PENDING, SUCCEEDED, Job
+from gangd.cluster.node import Node
+from gangd.cluster.queue import Queue
+from gangd.cluster.shape import total_of
+from gangd_schemas.quantities import Amounts, to_quantities
+from gangd_schemas.records import Phase
+from gangd_schemas.views import JobView, NodeView, QueueView
+
+
+def job_view(job: Job, expected_start_ms: int | None = None) -> JobView:
+    condition = job.condition
+    return JobView(
+        name=job.name,
+        submitted=job.seq,
+        submitted_ms=job.spec.time_ms,
+        owner=job.owner,
+        queue=job.queue.name,
+        priority=job.priority,
+        phase=condition.phase if condition else Phase.PENDING,
+        reason=condition.reason if condition else "",
+        message=condition.message if condition else "",
+        min_available=job.minimum,
+        tasks=len(job.tasks),
+        running=job.counts[BOUND],
+        stopping=job.stopping,
+        pending=job.counts[PENDING] if job.ended_ms is None else 0,
+        succeeded=job.counts[SUCCEEDED],
+        failed=job.counts[FAILED],
+        retries=job.retries,
+        requests=to_quantities(total_of((g.shape, len(g.tasks)) for g in job.groups)),
+        nodes=Counter(bind.node.name for bind in job.binds.values()),
+        gates=job.gates,
+        time_limit_ms=job.time_limit_ms,
+        started_ms=job.started_ms,
+        ended_ms=job.ended_ms,
+        exit_code=condition.exit_code if condition else None,
+        expected_start_ms=expected_start_ms,
+    )
+
+
+def node_view(node: Node) -> NodeView:
+    return NodeView(
+        name=node.name,
+        status=node.status,
+        resources=to_quantities(node.capacity),
+        allocated=to_quantities(dict(sorted(node.used.items()))),
+        tasks=len(node.binds),
+        labels=node.labels,
+        taints=node.taints,
+        address=node.address,
+        containers=node.containers,
+        leased=node.lease_ms is not None,
+        enforced=node.enforced,
+    )
+
+
+def queue_view(queue: Queue, deserved: Amounts, waiting: int) -> QueueView:
+    return QueueView(
+        name=queue.name,
+        parent=queue.spec.parent,
+        open=queue.spec.open,
+        weight=queue.spec.weight,
+        priority=queue.spec.priority,
+        running=sum(len(member.running) for member in queue.subtree()),
+        waiting=waiting,
+        allocated=to_quantities(dict(sorted(queue.allocated.items()))),
+        deserved=to_quantities(dict(sorted(deserved.items()))),
+        guarantee=to_quantities(queue.guarantee),
+        capability=to_quantities(queue.capability),
+    )
