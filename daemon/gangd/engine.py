@@ -1,0 +1,59 @@
+"""Events and a time in, records out. The daemon, the simulator and the replay all drive this."""
+
+from gangd import VERSION
+from gangd.cluster.journal import Journal
+from gangd.cluster.state import Cluster
+from gangd.cluster.validation import validate
+from gangd.scheduling.policy import Policy
+from gangd.scheduling.scheduler import Scheduler
+from gangd_schemas.base import Record
+from gangd_schemas.errors import GangdError
+from gangd_schemas.events import Event
+from gangd_schemas.records import ConfigLoaded, Observation
+
+
+class CycleError(GangdError):
+    """A plugin or action raised. `drain` still gives the events, but the state is spoilt."""
+
+
+class Engine:
+    """Times must never go backward."""
+
+    def __init__(self, cluster: Cluster, policy: Policy) -> None:
+        self.cluster = cluster
+        self._journal = Journal(cluster)
+        self.scheduler = Scheduler(cluster, policy, self._journal)
+
+    def use_policy(self, policy: Policy, now_ms: int) -> None:
+        """Decide by this policy from now on, and record it unless the log already has it."""
+        if policy is not self.scheduler.policy:
+            self.scheduler = Scheduler(self.cluster, policy, self._journal)
+        loaded = self.cluster.loaded
+        if loaded is None or (loaded.config, loaded.version) != (policy.config, VERSION):
+            self.observe(ConfigLoaded(policy.config, VERSION, policy.usage_half_life_ms), now_ms)
+
+    def accept(self, event: Event, sender: str, now_ms: int) -> Event:
+        """Fold an event and return it as logged, or raise RefusedError and change nothing."""
+        validate(self.cluster, event, sender)
+        return self._journal.append(event, now_ms, sender=sender)
+
+    def observe(self, observation: Observation, now_ms: int) -> None:
+        self._journal.append(observation, now_ms)
+
+    def run_cycle(self, now_ms: int) -> None:
+        first_seq = self.cluster.seq + 1
+        try:
+            self.scheduler.run(now_ms)
+        except Exception as error:
+            self._journal.discard_cycle(first_seq)
+            raise CycleError(f"the cycle failed: {error!r}") from error
+
+    def settle(self, now_ms: int) -> None:
+        """Run cycles until no more is to be decided at this time."""
+        self.run_cycle(now_ms)
+        while self.scheduler.unsettled:
+            self.run_cycle(now_ms)
+
+    def drain(self) -> list[Record]:
+        """The records since the last call."""
+        return self._journal.drain()

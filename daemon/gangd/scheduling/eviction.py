@@ -1,0 +1,164 @@
+"""An eviction under consideration: who would stop, and the room that would leave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from gangd.cluster.job import BOUND, Bind, Job
+from gangd.cluster.node import Contact
+from gangd.cluster.queue import Queue
+from gangd.cluster.shape import add
+from gangd.scheduling.plugin import Freed, Plugin
+from gangd.scheduling.room import Room
+from gangd_schemas.quantities import Amounts
+
+Cost = tuple[int, int]
+"""The highest priority among the victims, then how many tasks stop."""
+
+
+@dataclass(slots=True, eq=False)
+class Unit:
+    """What can be evicted at a stroke: one surplus task, or a whole gang."""
+
+    job: Job
+    binds: list[Bind]
+    is_whole: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.binds)
+
+    @property
+    def age(self) -> tuple[int, int, int]:
+        """The youngest first, since it loses the least work."""
+        bind = self.binds[0]
+        return -bind.time_ms, -self.job.seq, -bind.task.rank
+
+    def amount(self, resource: str) -> int:
+        return sum(n for bind in self.binds for name, n in bind.shape.requests if name == resource)
+
+    def frees(self, wanted: Amounts) -> float:
+        """How much of what is wanted it covers, each resource counting for up to 1."""
+        return sum(min(1.0, self.amount(name) / n) for name, n in wanted.items() if n > 0)
+
+
+def cost_of(units: Iterable[Unit]) -> Cost:
+    binds = {bind for unit in units for bind in unit.binds}
+    return max((bind.job.priority for bind in binds), default=-(2**63)), len(binds)
+
+
+@dataclass(slots=True, eq=False)
+class Candidate:
+    """A job's binds that every plugin lets go."""
+
+    job: Job
+    binds: dict[Bind, None]
+    whole: Unit | None
+    surplus: int
+
+    @staticmethod
+    def of(plugins: Iterable[Plugin], claimant: Job, job: Job) -> Candidate | None:
+        binds = [
+            b for b in job.binds.values() if not b.stopping and b.node.contact is Contact.HEARD
+        ]
+        for plugin in plugins:
+            binds = binds and plugin.victims(claimant, job, binds)
+        if not binds:
+            return None
+        surplus = len(binds) if job.spec.array else job.members() - job.minimum
+        if surplus and any(
+            job.policy_for(group, "PodEvicted") not in (None, "Continue", "RestartPod")
+            for group in job.groups
+        ):
+            surplus = 0
+        is_all = len(binds) == job.counts[BOUND] and not job.spec.array
+        whole = Unit(job, binds, is_whole=True) if is_all else None
+        return Candidate(job, dict.fromkeys(binds), whole, surplus) if whole or surplus else None
+
+    def order(self) -> tuple[int, int]:
+        return self.job.priority, -self.job.seq
+
+    def worth(self, wanted: Amounts) -> float:
+        return self.whole.frees(wanted) if self.whole else 0
+
+
+class Eviction:
+    def __init__(self, room: Room, allows: Callable[[Job, Freed], bool]) -> None:
+        self.room = room
+        self.units: dict[Unit, None] = {}
+        self.freed: dict[Queue, Amounts] = {}
+        self.barred: set[Job] = set()
+        """Jobs of which the action's rule allows no more to go."""
+        self._allows = allows
+        self._times_chosen: dict[Bind, int] = {}
+        self._shed: dict[tuple[Job, str | None], int] = {}
+        self._whole: set[Job] = set()
+
+    def __contains__(self, bind: Bind) -> bool:
+        return bind in self._times_chosen
+
+    def by_job(self) -> list[list[Bind]]:
+        binds: dict[Job, list[Bind]] = {}
+        for bind in self._times_chosen:
+            binds.setdefault(bind.job, []).append(bind)
+        return [sorted(found, key=lambda bind: bind.task.rank) for found in binds.values()]
+
+    def singles(self, candidate: Candidate, binds: Iterable[Bind] | None = None) -> Iterator[Unit]:
+        """As many of these as the job and its roles can still spare, highest rank first."""
+        job = candidate.job
+        spare: dict[str | None, int] = {None: candidate.surplus - self._shed.get((job, None), 0)}
+        if spare[None] <= 0:
+            return
+        for role, least in job.role_minimums.items():
+            spare[role] = job.members(role) - least - self._shed.get((job, role), 0)
+        for bind in sorted(binds or candidate.binds, key=lambda bind: -bind.task.rank):
+            role = bind.task.group.role
+            if bind not in self and spare[None] > 0 and spare.get(role, 1) > 0:
+                spare[None] -= 1
+                if role in spare:
+                    spare[role] -= 1
+                yield Unit(job, [bind], is_whole=False)
+
+    def units_left(self, candidate: Candidate, binds: Iterable[Bind] | None = None) -> list[Unit]:
+        if candidate.job in self._whole or candidate.job in self.barred:
+            return []
+        units = list(self.singles(candidate, binds)) if candidate.surplus else []
+        return [*units, candidate.whole] if candidate.whole else units
+
+    def add_all(self, units: list[Unit]) -> bool:
+        """Stops at the first that the rule forbids. Those before it stay, to be put back later."""
+        for unit in units:
+            if unit.job in self._whole:
+                continue
+            if not self._allows(unit.job, self.freed):
+                self.barred.add(unit.job)
+                return False
+            self.restore(unit)
+        return True
+
+    def restore(self, unit: Unit) -> None:
+        self.units[unit] = None
+        self._count(unit, 1)
+
+    def remove(self, unit: Unit) -> None:
+        del self.units[unit]
+        self._count(unit, -1)
+
+    def _count(self, unit: Unit, sign: int) -> None:
+        job = unit.job
+        if unit.is_whole:
+            self._whole ^= {job}
+        else:
+            for key in ((job, None), (job, unit.binds[0].task.group.role)):
+                self._shed[key] = self._shed.get(key, 0) + sign
+        for bind in unit.binds:
+            times = self._times_chosen.get(bind, 0) + sign
+            if times:
+                self._times_chosen[bind] = times
+            else:
+                del self._times_chosen[bind]
+            if times == (sign > 0):
+                self.room.release(bind, sign)
+                for queue in job.queue.path:
+                    add(self.freed.setdefault(queue, {}), bind.shape.requests, sign)

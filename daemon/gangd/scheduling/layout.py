@@ -1,0 +1,146 @@
+"""The nodes as rows of arrays: all that stays the same until a node's settings change."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gangd.cluster.node import Contact
+from gangd.cluster.shape import Constraints, Shape
+from gangd.cluster.state import Cluster
+from gangd_schemas.events import Taint
+from gangd_schemas.quantities import UNIT
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Index = slice | Ints
+
+# Two columns come before the named resources: task slots, and GPUs that are wholly free.
+SLOTS, WHOLE_GPUS = 0, 1
+NODE_LEVEL = "node"
+_MOST_REQUESTS_KEPT = 50_000
+_MOST_MASK_CELLS_KEPT = 50_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """A shape in the layout's terms."""
+
+    shape: Shape
+    takes: list[tuple[int, int]]
+    """(column, amount) for one task."""
+    fraction: int
+    allowed: Mask | None
+    """None if every node is."""
+    shunned: Mask | None
+    """The nodes with a `PreferNoSchedule` taint that it does not tolerate."""
+
+
+class Layout:
+    def __init__(
+        self, cluster: Cluster, filters: Sequence[Callable[[Shape, "Layout"], Mask | None]]
+    ) -> None:
+        self.version = cluster.layout_version
+        self.nodes = [node for node in cluster.nodes.values() if node.contact is not Contact.LOST]
+        self.rows = {node: row for row, node in enumerate(self.nodes)}
+        self.columns = {name: column for column, name in enumerate(sorted(cluster.total), 2)}
+        by_column = [[node.max_tasks for node in self.nodes], [node.devices for node in self.nodes]]
+        by_column += [[node.capacity.get(name, 0) for node in self.nodes] for name in self.columns]
+        self.capacity: Ints = np.array(by_column, dtype=np.int64)
+        devices = np.arange(self.capacity[WHOLE_GPUS].max(initial=0))
+        self.gpu_capacity: Ints = (devices < self.capacity[WHOLE_GPUS][:, None]) * UNIT
+        self.inverse_capacity: Floats = (self.capacity > 0) / np.maximum(self.capacity, 1)
+        self.usable: Mask = np.array([node.takes_tasks for node in self.nodes], dtype=bool)
+        self.containers: Mask = np.array([node.containers for node in self.nodes], dtype=bool)
+        self.tainted: dict[Taint, list[int]] = {}
+        for row, node in enumerate(self.nodes):
+            for taint in node.taints:
+                self.tainted.setdefault(taint, []).append(row)
+        self._total = dict(cluster.total)
+        self._filters = filters
+        self._labels: dict[str, tuple[Ints, dict[str, int]]] = {}
+        self._masks: dict[Constraints, tuple[Mask | None, Mask | None]] = {}
+        self._requests: dict[Shape, Request] = {}
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def total(self, resource: str) -> int:
+        return self._total.get(resource, 0)
+
+    def label(self, key: str) -> tuple[Ints, dict[str, int]]:
+        """Each node's code for a label, or -1 if it has none; and the code of each value."""
+        if key not in self._labels:
+            codes: dict[str, int] = {}
+            values = [node.labels.get(key) for node in self.nodes]
+            by_row = [-1 if v is None else codes.setdefault(v, len(codes)) for v in values]
+            self._labels[key] = np.array(by_row, dtype=np.int64), codes
+        return self._labels[key]
+
+    def domains(self, level: str | None) -> Ints:
+        """Like `label`, but `node` or None puts each node in a domain of its own."""
+        return np.arange(len(self)) if level in (None, NODE_LEVEL) else self.label(level or "")[0]
+
+    def with_label(self, key: str, values: Sequence[str]) -> Mask:
+        by_row, codes = self.label(key)
+        return np.isin(by_row, [codes[value] for value in values if value in codes])
+
+    def selected(self, constraints: Constraints) -> Mask:
+        mask = np.ones(len(self), dtype=bool)
+        for key, values in constraints.selector:
+            mask &= self.with_label(key, values)
+        return mask
+
+    def repelling(self, constraints: Constraints, *, soft: bool = False) -> Mask:
+        mask = np.zeros(len(self), dtype=bool)
+        for taint, rows in self.tainted.items():
+            if (taint.effect == "PreferNoSchedule") == soft and not constraints.tolerates(taint):
+                mask[rows] = True
+        return mask
+
+    def request(self, shape: Shape) -> Request:
+        request = self._requests.get(shape)
+        if request is None:
+            too_many_masks = len(self._masks) * len(self) > _MOST_MASK_CELLS_KEPT
+            if too_many_masks or len(self._requests) > _MOST_REQUESTS_KEPT:
+                self._requests, self._masks = {}, {}
+            request = self._requests[shape] = self._compile(shape)
+        return request
+
+    def _compile(self, shape: Shape) -> Request:
+        allowed, shunned = self._constraint_masks(shape.constraints)
+        for plugin_filter in self._filters:
+            allowed = both(allowed, plugin_filter(shape, self))
+        takes = [(SLOTS, 1)]
+        for name, amount in shape.requests:
+            if name in self.columns:
+                takes.append((self.columns[name], amount))
+            else:
+                allowed = np.zeros(len(self), dtype=bool)
+        if shape.gpu >= UNIT:
+            takes.append((WHOLE_GPUS, shape.devices))
+        return Request(shape, takes, shape.gpu if shape.gpu < UNIT else 0, allowed, shunned)
+
+    def _constraint_masks(self, constraints: Constraints) -> tuple[Mask | None, Mask | None]:
+        if constraints not in self._masks:
+            allowed = self.selected(constraints) & ~self.repelling(constraints)
+            if constraints.container:
+                allowed &= self.containers
+            shunned = self.repelling(constraints, soft=True)
+            self._masks[constraints] = (
+                None if allowed.all() else allowed,
+                shunned if shunned.any() else None,
+            )
+        return self._masks[constraints]
+
+    def holding(self, shape: Shape) -> list[tuple[int, int]]:
+        """The columns that a bound task takes. Its node may since have lost a resource."""
+        return [(SLOTS, 1), *((self.columns[n], a) for n, a in shape.requests if n in self.columns)]
+
+
+def both(first: Mask | None, second: Mask | None) -> Mask | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second

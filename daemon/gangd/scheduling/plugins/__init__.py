@@ -1,0 +1,1 @@
+"""The built-in policies, one a file. pyproject.toml registers them as a third party would."""

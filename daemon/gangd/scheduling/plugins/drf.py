@@ -1,0 +1,18 @@
+from gangd.cluster.job import Job
+from gangd.cluster.shape import add
+from gangd.scheduling.plugin import Key, Plugin
+from gangd.scheduling.shares import dominant_share
+
+
+class Drf(Plugin):
+    """The lowest dominant share first (Ghodsi et al., NSDI 2011)."""
+
+    treats_twins_alike = True
+
+    def job_key(self, job: Job) -> Key:
+        if not job.has_minimum:
+            return 0.0
+        held = dict(job.allocated)
+        for bind in job.promise.values():
+            add(held, bind.shape.requests)
+        return dominant_share(held, self.cycle.cluster.total)

@@ -1,0 +1,136 @@
+"""Fragmentation gradient descent (Weng et al., USENIX ATC 2023), learning its workload as it goes.
+
+A node is worth the idle GPU that a typical task could use there. A task goes to the node and
+device where that worth falls least.
+"""
+
+import numpy as np
+
+from gangd.cluster.shape import Shape
+from gangd.scheduling.layout import WHOLE_GPUS, Floats, Ints, Layout
+from gangd.scheduling.plugin import Arguments, Plugin
+from gangd.scheduling.room import Nodes
+from gangd_schemas.quantities import GPU, UNIT
+
+_POINTS_PER_THOUSANDTH = 2.0
+_STARVED_COUNTS_FOR = 0.5
+_FEEDS = ("cpu", "memory")
+
+
+class _Typical:
+    """The common shapes, by how much GPU they need. Weights are integers, so sums are exact."""
+
+    def __init__(self, common: tuple[tuple[Shape, int], ...], layout: Layout) -> None:
+        self.key = (common, layout)
+        ordered = sorted(common, key=lambda entry: entry[0].gpu)
+        counts = np.array([count for _, count in ordered])
+        self.gpu = np.array([shape.gpu for shape, _ in ordered])
+        requests = [dict(shape.requests) for shape, _ in ordered]
+        self.needs = {
+            name: np.array([request.get(name, 0) for request in requests])
+            for name in _FEEDS
+            if name in layout.columns
+        }
+        gpu_asked = np.dot(counts, self.gpu.astype(float))
+        self.gpu_fed_per_unit = {
+            name: gpu_asked / np.dot(counts, needs.astype(float))
+            for name, needs in self.needs.items()
+            if needs.any()
+        }
+        anywhere = np.ones(len(layout), dtype=bool)
+        masks = [layout.request(shape).allowed for shape, _ in ordered]
+        allowed = np.column_stack([anywhere if mask is None else mask for mask in masks])
+        # A shape that may use few of the GPUs cares all the more for each of them.
+        devices = layout.capacity[WHOLE_GPUS]
+        open_to_it = devices @ allowed
+        scarcity = devices.sum() / np.maximum(open_to_it, 1) * (open_to_it > 0)
+        weights = np.rint(counts / counts.sum() * scarcity * 2**20).astype(np.int64)
+        self.weights: Ints = allowed * weights
+        self.total_weight = max(1, int(weights.sum()))
+
+
+class _Outlook:
+    """How some nodes look to the typical shapes, once a task has had its cpu and memory."""
+
+    def __init__(self, typical: _Typical, nodes: Nodes, requests: dict[str, int]) -> None:
+        self._typical = typical
+        self._free = {name: nodes.free(name) - requests.get(name, 0) for name in typical.needs}
+        weights = typical.weights[nodes.index]
+        for name, needs in typical.needs.items():
+            weights = weights * (self._free[name][:, None] >= needs)
+        self._reached = np.zeros((len(nodes), len(typical.gpu) + 1), dtype=np.int64)
+        np.cumsum(weights, axis=1, out=self._reached[:, 1:])
+        self._rows = np.arange(len(nodes))[:, None]
+
+    def usable(self, amounts: Ints) -> Ints:
+        """Each free piece of GPU, times the weight of the shapes that fit it."""
+        fitting = self._typical.gpu.searchsorted(amounts, side="right")
+        worth: Ints = amounts * self._reached[self._rows, fitting]
+        return worth
+
+    def worth(self, usable: Ints, idle: Ints) -> Floats:
+        """Idle GPU that the free cpu and memory could not feed, at the usual rate, is half lost."""
+        fed: Floats = idle.astype(float)
+        for name, ratio in self._typical.gpu_fed_per_unit.items():
+            fed = np.minimum(fed, self._free[name] * ratio)
+        return usable / self._typical.total_weight - _STARVED_COUNTS_FOR * (idle - fed)
+
+
+class Fragmentation(Plugin):
+    def __init__(self, arguments: Arguments) -> None:
+        self._points = _POINTS_PER_THOUSANDTH * arguments.weight("fragmentation.weight", 1)
+        self._cached: _Typical | None = None
+
+    def score_version(self) -> object:
+        return self.cycle.cluster.workload.typical
+
+    def _typical(self, nodes: Nodes) -> _Typical | None:
+        common = self.cycle.cluster.workload.typical
+        if not (common and nodes.has(GPU)):
+            return None
+        if self._cached is None or self._cached.key != (common, nodes.layout):
+            self._cached = _Typical(common, nodes.layout)
+        return self._cached
+
+    def score(self, shape: Shape, nodes: Nodes) -> Floats | None:
+        typical = self._typical(nodes)
+        if typical is None:
+            return None
+        pieces = _pieces(nodes)
+        idle = pieces.sum(axis=1)
+        now, then = _Outlook(typical, nodes, {}), _Outlook(typical, nodes, dict(shape.requests))
+        before = now.worth(now.usable(pieces).sum(axis=1), idle)
+        if 0 < shape.gpu < UNIT:
+            usable = _usable_by_device(then, nodes, pieces, shape.gpu).max(axis=1)
+        else:
+            pieces[:, -1] -= shape.gpu
+            usable = then.usable(pieces).sum(axis=1)
+        return (then.worth(usable, idle - shape.gpu) - before) * self._points
+
+    def pick_gpu(self, shape: Shape, node: Nodes) -> int | None:
+        free = node.gpus[0].tolist()
+        typical = self._typical(node)
+        if typical is None or len({left for left in free if left >= shape.gpu}) < 2:
+            return None
+        outlook = _Outlook(typical, node, dict(shape.requests))
+        usable = _usable_by_device(outlook, node, _pieces(node), shape.gpu)[0].tolist()
+        return min(range(len(free)), key=lambda device: (-usable[device], free[device]))
+
+
+def _pieces(nodes: Nodes) -> Ints:
+    """What is free of each partly used device, then of all the whole ones together."""
+    gpus = nodes.gpus
+    pieces = np.empty((len(gpus), gpus.shape[1] + 1), dtype=np.int64)
+    np.multiply(gpus, gpus < UNIT, out=pieces[:, :-1])
+    pieces[:, -1] = nodes.whole_gpus * UNIT
+    return pieces
+
+
+def _usable_by_device(outlook: _Outlook, nodes: Nodes, pieces: Ints, fraction: int) -> Ints:
+    """What would be usable once the fraction is taken from each device; -1 where it cannot be."""
+    gpus = nodes.gpus
+    usable = outlook.usable(pieces)
+    one_whole_fewer = outlook.usable(pieces[:, -1:] - UNIT)
+    lost = np.where(gpus == UNIT, usable[:, -1:] - one_whole_fewer, usable[:, :-1])
+    after = usable.sum(axis=1, keepdims=True) - lost + outlook.usable(gpus - fraction)
+    return np.where(gpus >= fraction, after, -1)

@@ -1,0 +1,24 @@
+import math
+
+from gangd.cluster.job import Job
+from gangd.scheduling.plugin import Arguments, Key, Plugin
+from gangd.scheduling.shares import dominant_share
+
+
+class Smallest(Plugin):
+    """The smallest size times time limit first, but the oldest first after a long wait."""
+
+    treats_twins_alike = True
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._patience_ms = arguments.duration_ms("oldest_first_after", "24h")
+
+    def job_key(self, job: Job) -> Key:
+        cycle = self.cycle
+        overdue_ms = job.spec.time_ms + self._patience_ms
+        if not job.has_minimum:
+            if overdue_ms <= cycle.now_ms:
+                return -1, job.seq
+            cycle.wake_at(overdue_ms)
+        size = dominant_share(cycle.backlog.cohort_of[job].need.least, cycle.cluster.total)
+        return (math.inf if job.time_limit_ms is None else size * job.time_limit_ms), size

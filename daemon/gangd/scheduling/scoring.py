@@ -1,0 +1,83 @@
+"""Giving each task the node with the best score."""
+
+from functools import cached_property
+
+import numpy as np
+
+from gangd.scheduling.layout import Floats, Mask, Request
+from gangd.scheduling.placement import Slot, take
+from gangd.scheduling.policy import Policy
+from gangd.scheduling.room import Nodes, Room, ShapeCache, tightest_devices
+
+NO_FIT = -np.inf
+_SHUNNED_PENALTY = 1e10
+
+
+class Scorer:
+    """For one cycle; the scores that it works out stay with the room."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    @cached_property
+    def _versions(self) -> list[object]:
+        return [plugin.score_version() for plugin in self._policy.score]
+
+    def _total(self, request: Request, nodes: Nodes) -> Floats:
+        scores = np.where(nodes.copies(request), 0.0, NO_FIT)
+        for plugin in self._policy.score:
+            part = plugin.score(request.shape, nodes)
+            if part is not None:
+                scores += part
+        if request.shunned is not None:
+            scores -= request.shunned[nodes.index] * _SHUNNED_PENALTY
+        return scores
+
+    def fill(self, room: Room, request: Request, count: int, within: Mask | None) -> list[Slot]:
+        """The same nodes as placing one task at a time would pick."""
+        if room.scores is None or room.scored_for != self._versions:
+            room.scores, room.scored_for = ShapeCache(room, self._total), self._versions
+        slots = []
+        while count and len(room.layout):
+            scores = room.scores.get(request)
+            if within is not None:
+                scores = np.where(within, scores, NO_FIT)
+            row = int(scores.argmax())
+            if not scores[row] > NO_FIT:
+                if np.isnan(scores[row]):
+                    raise ValueError("a plugin gave a score that is not a finite number")
+                break
+            if request.shape.gpu:
+                slot = Slot(request, row, 1, self._devices(room, request, row))
+            else:
+                slot = Slot(request, row, self._run(room, request, row, scores, count))
+            slots.append(take(room, slot))
+            count -= slot.tasks
+        return slots
+
+    def _run(self, room: Room, request: Request, row: int, scores: Floats, count: int) -> int:
+        """How many tasks in a row the best node would win."""
+        if count > 1:
+            count = min([count, *(int(room.free[c, row]) // amount for c, amount in request.takes)])
+        if count == 1:
+            return 1
+        earlier = scores[:row].max(initial=NO_FIT)
+        later = scores[row + 1 :].max(initial=NO_FIT)
+        if earlier == later == NO_FIT:
+            return count
+        taken = np.arange(1, count)
+        free = np.repeat(room.free[:, row : row + 1], count - 1, axis=1)
+        for column, amount in request.takes:
+            free[column] -= taken * amount
+        ahead = self._total(request, Nodes(room.layout, np.full(count - 1, row), free, room.gpus))
+        wins = (ahead > earlier) & (ahead >= later)
+        return count if wins.all() else 1 + int(wins.argmin())
+
+    def _devices(self, room: Room, request: Request, row: int) -> tuple[int, ...]:
+        free = room.gpus[row].tolist()
+        if request.fraction:
+            for plugin in self._policy.pick_gpu:
+                device = plugin.pick_gpu(request.shape, room.nodes(slice(row, row + 1)))
+                if device is not None and device >= 0 and free[device] >= request.fraction:
+                    return (device,)
+        return tightest_devices(free, request.shape)

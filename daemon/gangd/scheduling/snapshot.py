@@ -1,0 +1,118 @@
+"""The cluster's room as arrays, brought up to date a node at a time."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from gangd.cluster.job import Bind
+from gangd.cluster.node import Node
+from gangd.cluster.state import Cluster
+from gangd.scheduling.layout import SLOTS, WHOLE_GPUS, Layout
+from gangd.scheduling.room import Room
+from gangd_schemas.quantities import UNIT
+
+_Row = tuple[list[int], list[int]]
+
+
+class _LiveRoom:
+    def __init__(self, start: Room, describe: Callable[[Node], _Row]) -> None:
+        self.room = start.copy()
+        self._describe = describe
+        self.stale = {node: None for node in start.layout.nodes if node.binds or node.promised}
+
+    def current(self) -> Room:
+        room = self.room
+        if self.stale:
+            for node in self.stale:
+                row = room.layout.rows.get(node)
+                if row is not None:
+                    free, gpus = self._describe(node)
+                    if gpus:
+                        room.gpus[row, : len(gpus)] = gpus
+                        free[WHOLE_GPUS] = gpus.count(UNIT)
+                    room.free[:, row] = free
+                    room.touch(row)
+            self.stale = {}
+        return room
+
+
+class Snapshot:
+    """A node that takes no tasks has no slots in any room but `empty`."""
+
+    def __init__(self, cluster: Cluster, layout: Layout) -> None:
+        self._cluster = cluster
+        self.layout = layout
+        self.empty = Room(layout, layout.capacity, layout.gpu_capacity).copy()
+        self.usable = self.empty.copy()
+        """The empty cluster, less its silent and cordoned nodes."""
+        self.usable.free[SLOTS] *= layout.usable
+        self._live: list[_LiveRoom] = []
+        self._idle = self._follow(self._idle_row)
+
+    @property
+    def idle(self) -> Room:
+        """What a bind may take: free now, and not needed to keep a promise."""
+        return self._current(self._idle)
+
+    @property
+    def future(self) -> Room:
+        """What is free once evictions finish and promises are kept."""
+        in_flux = self._cluster.releasing or self._cluster.promised
+        return self._current(self._future if in_flux else self._idle)
+
+    @property
+    def unoccupied(self) -> Room:
+        """What no task holds, promised or not."""
+        return self._current(self._unoccupied if self._cluster.promised else self._idle)
+
+    def note_changes(self, already_in: Room | None = None) -> None:
+        if changed := self._cluster.nodes_to_refresh:
+            for live in self._live:
+                if live.room is not already_in:
+                    live.stale.update(changed)
+            changed.clear()
+
+    def _current(self, live: _LiveRoom) -> Room:
+        self.note_changes()
+        return live.current()
+
+    def _follow(self, describe: Callable[[Node], _Row]) -> _LiveRoom:
+        self._live.append(_LiveRoom(self.usable, describe))
+        return self._live[-1]
+
+    @cached_property
+    def _future(self) -> _LiveRoom:
+        return self._follow(self._future_row)
+
+    @cached_property
+    def _unoccupied(self) -> _LiveRoom:
+        return self._follow(self._unoccupied_row)
+
+    def _unoccupied_row(self, node: Node) -> _Row:
+        capacity, used = node.capacity, node.used
+        free = [node.max_tasks - len(node.binds) if node.takes_tasks else 0, 0]
+        free += [capacity.get(name, 0) - used.get(name, 0) for name in self.layout.columns]
+        return free, [UNIT - node.gpu_used.get(device, 0) for device in range(node.devices)]
+
+    def _future_row(self, node: Node) -> _Row:
+        row = self._unoccupied_row(node)
+        self._adjust(row, node.releasing, 1)
+        self._adjust(row, node.promised, -1)
+        if not node.takes_tasks:
+            row[0][SLOTS] = 0
+        return row
+
+    def _idle_row(self, node: Node) -> _Row:
+        free, gpus = self._unoccupied_row(node)
+        if not node.promised:
+            return free, gpus
+        later, later_gpus = self._future_row(node)
+        return list(map(min, free, later)), list(map(min, gpus, later_gpus))
+
+    def _adjust(self, row: _Row, binds: Iterable[Bind], sign: int) -> None:
+        free, gpus = row
+        for bind in binds:
+            for column, amount in self.layout.holding(bind.shape):
+                free[column] += sign * amount
+            for device in bind.gpus:
+                if device < len(gpus):
+                    gpus[device] += sign * bind.shape.per_device

@@ -1,0 +1,228 @@
+"""Choosing whom to evict so that a claimant can start: low priorities first, and few tasks.
+
+Victims are gathered a node at a time, from the node where one more task of the claimant's costs
+least. Then each is put back unless the claimant needs it. A gang that would do on its own is
+tried as well, since no single node shows what it frees on the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from heapq import heapify, heappop, heappush
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from gangd.cluster.job import Job
+from gangd.cluster.node import Node
+from gangd.cluster.queue import Queue
+from gangd.scheduling.domains import domains_for, is_confined
+from gangd.scheduling.eviction import Candidate, Cost, Eviction, Unit, cost_of
+from gangd.scheduling.fitting import Fitting
+from gangd.scheduling.layout import Mask, Request, both
+from gangd.scheduling.need import Mix
+from gangd.scheduling.node_victims import cheapest_on_node
+from gangd.scheduling.placement import Slot, capacity_for, fill_in_order, give_back
+from gangd.scheduling.plugin import Freed
+from gangd.scheduling.quota import Excess, into_guarantees, over_capability
+from gangd.scheduling.room import Room
+
+if TYPE_CHECKING:
+    from gangd.scheduling.cycle import Cycle
+
+_MOST_DOMAINS = 8
+_MOST_LONE_GANGS = 32
+
+
+class VictimSearch:
+    def __init__(
+        self,
+        cycle: Cycle,
+        claimant: Job,
+        mix: Mix,
+        room: Room,
+        allows: Callable[[Job, Freed], bool],
+    ) -> None:
+        self._cycle = cycle
+        self._claimant = claimant
+        self._need = cycle.backlog.cohort_of[claimant].need
+        self._mix = mix
+        self._room = room
+        self._allows = allows
+        self._candidates: dict[Job, Candidate] = {}
+
+    def best(self, jobs: list[Job]) -> Eviction | None:
+        """Brings in one priority at a time, so that no higher one suffers than must."""
+        plugins = self._cycle.policy.victims[self._cycle.action]
+        by_priority: dict[int, list[Job]] = {}
+        for job in jobs:
+            by_priority.setdefault(job.priority, []).append(job)
+        columns = self._room.layout.columns
+        within_reach = {
+            name: float(self._room.free[columns[name]].clip(0).sum(dtype=float))
+            for name in self._mix.amounts
+            if name in columns
+        }
+        for priority in sorted(by_priority):
+            for job in by_priority[priority]:
+                for name in within_reach:
+                    within_reach[name] += job.allocated.get(name, 0)
+                if candidate := Candidate.of(plugins, self._claimant, job):
+                    self._candidates[job] = candidate
+            if any(
+                self._mix.amounts[name] > most * (1 + 1e-9) for name, most in within_reach.items()
+            ):
+                continue
+            found = list(self._evictions())
+            if found:
+                return min(found, key=lambda eviction: cost_of(eviction.units))
+        return None
+
+    def _start(self) -> Eviction:
+        return Eviction(self._room.copy(), self._allows)
+
+    def _evictions(self) -> Iterator[Eviction]:
+        best: Cost | None = None
+        for within in self._domains():
+            eviction = self._start()
+            if not self._gather(eviction, within):
+                continue
+            if not self._has_room(eviction):
+                eviction = self._start_from_everything()
+            if self._meet_quota(eviction) and self._has_room(eviction):
+                self._put_back_spare(eviction)
+                best = min(cost_of(eviction.units), best or cost_of(eviction.units))
+                yield eviction
+        if best and best[1] > 1:
+            yield from self._lone_gangs(fewer_than=best[1])
+
+    def _domains(self) -> list[Mask | None]:
+        if not is_confined(self._claimant):
+            return [None]
+        policy, claimant = self._cycle.policy, self._claimant
+        emptied = self._everything().room
+        found = list(domains_for(policy, claimant, emptied, self._mix.demand, preferred=False))
+        request = self._room.layout.request(self._mix.demand[0][0])
+        found.sort(key=lambda within: -capacity_for(self._room, request, within))
+        return found[:_MOST_DOMAINS]
+
+    def _gather(self, eviction: Eviction, within: Mask | None) -> bool:
+        """False only if one shape cannot be made room for, even with no other beside it."""
+        room = eviction.room
+        wanted = [(room.layout.request(shape), count) for shape, count in self._mix.demand]
+        wanted.sort(key=lambda entry: capacity_for(self._cycle.snapshot.empty, entry[0], within))
+        slots: list[Slot] = []
+        for request, count in wanted:
+            if not self._make_room(eviction, request, count, within):
+                break
+            if len(wanted) == 1:
+                return True
+            slots += fill_in_order(room, request, count, within)
+        give_back(room, slots)
+        return bool(slots)
+
+    def _make_room(
+        self, eviction: Eviction, request: Request, count: int, within: Mask | None
+    ) -> bool:
+        room = eviction.room
+        if capacity_for(room, request, within) >= count:
+            return True
+        rows, allowed = room.layout.rows, both(request.allowed, within)
+        nodes = {bind.node: None for c in self._candidates.values() for bind in c.binds}
+        open_nodes = [n for n in nodes if n.takes_tasks and (allowed is None or allowed[rows[n]])]
+
+        def offer(node: Node) -> tuple[tuple[float, ...], int, list[Unit]] | None:
+            found = cheapest_on_node(eviction, self._candidates, node, request, count)
+            return (found[0], rows[node], found[1]) if found else None
+
+        offers = list(filter(None, map(offer, open_nodes)))
+        heapify(offers)
+        while offers and capacity_for(room, request, within) < count:
+            node = room.layout.nodes[heappop(offers)[1]]
+            fresh = offer(node)
+            if fresh and (not offers or fresh[:2] <= offers[0][:2]):
+                eviction.add_all(fresh[2])
+                fresh = offer(node)
+            if fresh:
+                heappush(offers, fresh)
+        return capacity_for(room, request, within) >= count
+
+    def _everything(self) -> Eviction:
+        eviction = self._start()
+        for candidate in sorted(self._candidates.values(), key=Candidate.order):
+            units = [candidate.whole] if candidate.whole else eviction.singles(candidate)
+            for unit in units:
+                eviction.add_all([unit])
+        return eviction
+
+    def _start_from_everything(self) -> Eviction:
+        """For a mixed gang, or one with affinity, that going node by node did not place."""
+        eviction = self._everything()
+        plan = self._fitting(eviction).place(fill_in_order, self._is_the_mix, preferred=False)
+        if plan:
+            give_back(eviction.room, plan.slots)
+            used = {eviction.room.layout.nodes[slot.row] for slot in plan.slots}
+            for unit in list(eviction.units):
+                if used.isdisjoint(bind.node for bind in unit.binds):
+                    eviction.remove(unit)
+        return eviction
+
+    def _lone_gangs(self, fewer_than: int) -> Iterator[Eviction]:
+        gangs = [
+            candidate
+            for candidate in self._candidates.values()
+            if candidate.whole and 1 < len(candidate.binds) < fewer_than
+        ]
+        # Those that free the most for each task are likeliest to do.
+        gangs.sort(key=lambda c: (-c.worth(self._mix.amounts), len(c.binds), *c.order()))
+        eviction = self._start()
+        for candidate in islice(gangs, _MOST_LONE_GANGS):
+            if candidate.whole and eviction.add_all([candidate.whole]):
+                if self._has_room(eviction) and not self._excess(eviction):
+                    yield eviction
+                    return
+                eviction.remove(candidate.whole)
+
+    def _excess(self, eviction: Eviction) -> Excess | None:
+        queue, freed = self._claimant.queue, eviction.freed
+        return over_capability(queue, self._mix.amounts, Queue.committed, freed) or into_guarantees(
+            self._cycle.policy, queue, self._mix.amounts, freed
+        )
+
+    def _meet_quota(self, eviction: Eviction) -> bool:
+        """Free more where a queue limit, and not the nodes, is still in the way."""
+        while excess := self._excess(eviction):
+            short = {excess.resource: excess.wanted - excess.available}
+            units = [
+                unit
+                for job, candidate in self._candidates.items()
+                if excess.queue in (None, *job.queue.path)
+                for unit in eviction.units_left(candidate)
+                if unit.frees(short)
+            ]
+            units.sort(
+                key=lambda unit: (unit.job.priority, unit.size / unit.frees(short), *unit.age)
+            )
+            count = len(eviction.units)
+            for unit in units:
+                if unit.frees(short) and eviction.add_all([unit]):
+                    short[excess.resource] -= unit.amount(excess.resource)
+                    if short[excess.resource] <= 0:
+                        break
+            if len(eviction.units) == count:
+                return False
+        return True
+
+    def _is_the_mix(self, mix: Mix) -> bool:
+        return mix.demand == self._mix.demand
+
+    def _fitting(self, eviction: Eviction) -> Fitting:
+        return Fitting(self._cycle.policy, self._claimant, self._need, eviction.room)
+
+    def _has_room(self, eviction: Eviction) -> bool:
+        return self._fitting(eviction).fits(self._is_the_mix)
+
+    def _put_back_spare(self, eviction: Eviction) -> None:
+        for unit in sorted(eviction.units, key=lambda unit: (-unit.job.priority, -unit.size)):
+            eviction.remove(unit)
+            if self._excess(eviction) or not self._has_room(eviction):
+                eviction.restore(unit)
