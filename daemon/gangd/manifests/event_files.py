@@ -1,0 +1,115 @@
+"""The events in a file: gangd's own, or Volcano's manifests."""
+
+import graphlib
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gangd.manifests.conform import convert, respell
+from gangd.manifests.documents import located, read_documents
+from gangd.manifests.volcano import Volcano
+from gangd_schemas.codec import EVENT_TYPES, check_inbound, unknown_type
+from gangd_schemas.errors import GangdError, quoted
+from gangd_schemas.events import Event, JobSubmitted, QueueConfigured
+
+
+def read_events(paths: Sequence[Path], notify: Callable[[str], None]) -> list[tuple[str, Event]]:
+    """Each event, with where it stands. Any fault in any file refuses them all."""
+    items: list[tuple[str, Any]] = []
+    for path in paths:
+        with located(path):
+            found = [item for document in read_documents(path) for item in _items(document)]
+            if not found:
+                raise GangdError("holds no events")
+        numbered = len(found) > 1
+        items += [
+            (f"{path}: event {n}" if numbered else str(path), x) for n, x in enumerate(found, 1)
+        ]
+    reader = EventReader([item for _, item in items], notify)
+    events = [(place, event) for place, item in items for event in reader.events_of(item, place)]
+    refuse_cycles(event for _, event in events)
+    return _in_dependency_order(events)
+
+
+def _items(document: Any) -> list[Any]:
+    if isinstance(document, dict) and str(document.get("kind", "")).endswith("List"):
+        document = document.get("items") or []
+    if isinstance(document, dict) and "events" in document and "type" not in document:
+        raise GangdError("is a scenario, for `gangd simulate`; to submit, give just its events")
+    return (
+        [item for item in document if item is not None]
+        if isinstance(document, list)
+        else [document]
+    )
+
+
+class EventReader:
+    def __init__(self, items: Iterable[Any], notify: Callable[[str], None]) -> None:
+        self._volcano = Volcano([item for item in items if _is_manifest(item)])
+        self._notify = notify
+
+    def events_of(self, item: Any, place: str) -> list[Event]:
+        try:
+            if not _is_manifest(item):
+                return [event_from(item)]
+            documents, notices = self._volcano.translate(item)
+            for notice in notices:
+                self._notify(f"{place}: {notice}")
+            return [event_from(document) for document in documents]
+        except GangdError as error:
+            raise GangdError(f"{place}: {error}") from None
+
+
+def _is_manifest(item: Any) -> bool:
+    return isinstance(item, dict) and "type" not in item and "kind" in map(str.lower, item)
+
+
+def event_from(item: Any) -> Event:
+    if not isinstance(item, dict):
+        raise GangdError(f"an event is a mapping with a type, not {quoted(item)}")
+    kind = item.get("type")
+    if not (isinstance(kind, str) and kind in EVENT_TYPES):
+        item = {respell(key, ["type"]): value for key, value in item.items()}
+        kind = item["type"] = respell(item.get("type"), EVENT_TYPES)
+        if not (isinstance(kind, str) and kind in EVENT_TYPES):
+            raise unknown_type(kind, EVENT_TYPES)
+    event: Event = convert(item, EVENT_TYPES[kind])
+    check_inbound(event)
+    return event
+
+
+def refuse_cycles(events: Iterable[Event]) -> None:
+    """The daemon would refuse the first of a cycle too, but only as naming an unknown other."""
+    jobs: dict[str, Sequence[str]] = {}
+    queues: dict[str, Sequence[str]] = {}
+    for event in events:
+        if isinstance(event, JobSubmitted):
+            jobs.setdefault(event.name, event.after)
+        elif isinstance(event, QueueConfigured):
+            queues[event.name] = [event.parent] if event.parent else []
+    for graph, what in ((jobs, "dependency cycle"), (queues, "a cycle among queues")):
+        try:
+            graphlib.TopologicalSorter({name: on for name, on in graph.items() if on}).prepare()
+        except graphlib.CycleError as error:
+            raise GangdError(f"{what}: {' -> '.join(reversed(error.args[1]))}") from None
+
+
+def _in_dependency_order(events: list[tuple[str, Event]]) -> list[tuple[str, Event]]:
+    """File order, except that a queue which is first defined later moves ahead of its use."""
+    first: dict[str, int] = {}
+    for position, (_, event) in enumerate(events):
+        if isinstance(event, QueueConfigured):
+            first.setdefault(event.name, position)
+    order: dict[int, None] = {}
+    for position in range(len(events)):
+        chain = [position]
+        while True:
+            event = events[chain[-1]][1]
+            needed = first.get(
+                getattr(event, "queue", None) or getattr(event, "parent", None) or ""
+            )
+            if needed is None or needed in order or needed in chain:
+                break
+            chain.append(needed)
+        order.update(dict.fromkeys(reversed(chain)))
+    return [events[position] for position in order]
