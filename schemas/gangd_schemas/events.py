@@ -28,7 +28,6 @@ LaunchError = Literal[
     "no such folder",
     "not executable",
     "unreadable env file",
-    "no account",
     "out of memory",
     "cannot start",
 ]

@@ -20,6 +20,7 @@ class DecisionsRead(Query, frozen=True, tag="decisions.read"):
 
     after: Seq = 0
     limit: PageSize = 1000
+    epoch: str | None = None
 
 
 class Listing(Query, frozen=True, kw_only=True):
@@ -71,7 +72,7 @@ class LogCursor(Part, frozen=True):
 
 
 class LogsRead(Query, frozen=True, tag="logs.read"):
-    """Output from one node. With `wait`, the answer is held for a second or until there is some."""
+    """Output from one node. With `wait`, the answer is held briefly until there is some."""
 
     job: str
     node: str
@@ -103,6 +104,7 @@ class Heartbeat(Query, frozen=True, tag="node.heartbeat"):
     name: str
     epoch: str = ""
     version: Seq = 0
+    instance: str | None = None
 
 
 AnyQuery = (
@@ -144,8 +146,9 @@ class Status(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Claim(Part, frozen=True):
-    """A daemon asks for the prefix, or says that it has it."""
+    """A daemon asks for the prefix, or says for how long it has had it."""
 
     instance: str
-    epoch: str
-    serving_for_ms: int | None = None
+    sent_s: float
+    serving_for_s: float | None
+    is_answer: bool

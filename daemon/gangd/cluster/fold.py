@@ -40,7 +40,7 @@ def _node_joined(cluster: Cluster, event: events.NodeJoined) -> None:
         node.contact = Contact.HEARD
     cluster.count_capacity(node, 1)
     cluster.nodes_to_tell[node.name] = None
-    _note_displaced(cluster, node)
+    note_displaced(cluster, node)
 
 
 def _node_left(cluster: Cluster, event: events.NodeLeft) -> None:
@@ -58,10 +58,10 @@ def _node_cordoned(cluster: Cluster, event: events.NodeCordoned | events.NodeUnc
     node.cordoned = isinstance(event, events.NodeCordoned)
     node.draining = isinstance(event, events.NodeCordoned) and (event.drain or node.draining)
     cluster.layout_version += 1
-    _note_displaced(cluster, node)
+    note_displaced(cluster, node)
 
 
-def _note_displaced(cluster: Cluster, node: Node) -> None:
+def note_displaced(cluster: Cluster, node: Node) -> None:
     for bind in node.binds:
         if not bind.stopping and node.expels(bind):
             bind.job.displaced = True

@@ -1,0 +1,237 @@
+"""The cluster as bytes and back, so that start-up need not fold the whole log.
+
+Only facts are saved; indexes are rebuilt. Two clusters in the same state give the same bytes.
+"""
+
+import zlib
+from typing import Any
+
+import msgspec
+
+from gangd import VERSION
+from gangd.cluster.fold import move_queue, note_displaced
+from gangd.cluster.job import NO_GATES, Bind, Group, Incident, Job, TaskState
+from gangd.cluster.node import Contact, Node
+from gangd.cluster.queue import Queue
+from gangd.cluster.shape import Shape
+from gangd.cluster.state import Cluster
+from gangd.cluster.usage import Usage
+from gangd_schemas.events import JobSubmitted, NodeJoined, QueueConfigured, Role
+from gangd_schemas.records import Condition, ConfigLoaded, Phase, Reason
+
+FORMAT = f"{VERSION}/1"
+"""Snapshots in any other format are passed over."""
+
+_STATES = tuple(TaskState)
+
+
+class _Saved(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class _Node(_Saved):
+    name: str
+    reported: NodeJoined | None
+    configured: NodeJoined | None
+    contact: Contact
+    cordoned: bool
+    draining: bool
+
+
+class _Group(_Saved):
+    released: bool
+    states: bytes
+    nodes: list[str]
+    gates: dict[int, list[str]]
+    retries: dict[int, int]
+
+
+class _Bind(_Saved):
+    task: str
+    node: str
+    gpus: tuple[int, ...]
+    seq: int
+    time_ms: int
+    port: int
+    started: bool
+    stopping: bool
+    releasing: bool
+
+
+class _JobFacts(_Saved):
+    """The attributes of a job that are saved as they are."""
+
+    priority: int
+    time_limit_ms: int | None
+    waits_for: tuple[str, ...]
+    unmet_dependency: str | None
+    waiting_since_ms: int
+    first_in_line_ms: int | None
+    promise_until_ms: int
+    started_ms: int | None
+    port: int
+    incidents: list[Incident]
+    first_failure: Incident | None
+    interruption: Reason | None
+    lost_ms: int | None
+    released_ms: int
+    retries: int
+    cancelled: bool
+    ended_ms: int | None
+    condition: Condition | None
+
+
+class _Job(_Saved):
+    spec: JobSubmitted
+    added: list[Role]
+    queue_gates: list[str]
+    facts: _JobFacts
+    groups: list[_Group]
+    binds: list[_Bind]
+    promise: list[_Bind]
+
+
+class _Cluster(_Saved):
+    seq: int
+    time_ms: int
+    last_published: int
+    loaded: ConfigLoaded | None
+    nodes: list[_Node]
+    departed: list[_Node]
+    queues: list[tuple[QueueConfigured, int]]
+    jobs: list[_Job]
+    outcomes: list[tuple[str, Phase]]
+    usage: Usage
+    shapes_seen: list[tuple[Shape, int]]
+    typical_shapes: tuple[tuple[Shape, int], ...]
+    until_revision: int
+
+
+_encode = msgspec.json.Encoder(order="deterministic").encode
+_decode = msgspec.json.Decoder(_Cluster).decode
+
+
+def _attributes(kind: Any, source: object) -> Any:
+    return kind(*[getattr(source, name) for name in kind.__struct_fields__])
+
+
+def _set_attributes(target: object, saved: _Saved) -> None:
+    target.__dict__.update(msgspec.structs.asdict(saved))
+
+
+def save(cluster: Cluster) -> bytes:
+    workload = cluster.workload
+    saved = _Cluster(
+        cluster.seq,
+        cluster.time_ms,
+        cluster.last_published,
+        cluster.loaded,
+        [_attributes(_Node, node) for node in cluster.nodes.values()],
+        [_attributes(_Node, node) for node in cluster.departed.values()],
+        [(queue.spec, queue.last_bind) for queue in cluster.queues.values()],
+        [_save_job(job) for job in cluster.jobs.values()],
+        list(cluster.outcomes.items()),
+        cluster.usage,
+        list(workload.seen.items()),
+        workload.typical,
+        workload.until_revision,
+    )
+    return zlib.compress(_encode(saved), 1)
+
+
+def _save_job(job: Job) -> _Job:
+    return _Job(
+        job.spec,
+        [group.spec for group in job.groups[len(job.spec.tasks) :]],
+        sorted(job.queue_gates),
+        _attributes(_JobFacts, job),
+        [_save_group(group) for group in job.groups],
+        [_save_bind(bind) for bind in job.binds.values()],
+        [_save_bind(bind) for bind in job.promise.values()],
+    )
+
+
+def _save_group(group: Group) -> _Group:
+    tasks = group.tasks
+    return _Group(
+        group.released,
+        bytes([task.state for task in tasks]),
+        [task.node for task in tasks],
+        {task.offset: sorted(task.gates) for task in tasks if task.gates},
+        {task.offset: task.retries for task in tasks if task.retries},
+    )
+
+
+def _save_bind(bind: Bind) -> _Bind:
+    node = bind.node
+    flags = (bind.started, bind.stopping, bind in node.releasing)
+    return _Bind(bind.task.name, node.name, bind.gpus, bind.seq, bind.time_ms, bind.port, *flags)
+
+
+def load(data: bytes) -> Cluster:
+    saved = _decode(zlib.decompress(data))
+    cluster = Cluster()
+    cluster.seq, cluster.time_ms = saved.seq, saved.time_ms
+    cluster.last_published, cluster.loaded = saved.last_published, saved.loaded
+    cluster.nodes = {node.name: _load_node(node) for node in saved.nodes}
+    cluster.departed = {node.name: _load_node(node) for node in saved.departed}
+    cluster.queues = {spec.name: Queue(spec) for spec, _ in saved.queues}
+    for spec, last_bind in saved.queues:
+        cluster.queues[spec.name].last_bind = last_bind
+        if spec.parent:
+            move_queue(cluster.queues[spec.name], cluster.queues[spec.parent].path)
+    for job in saved.jobs:
+        _load_job(cluster, job)
+    for node in cluster.nodes.values():
+        cluster.count_capacity(node, 1)
+        note_displaced(cluster, node)
+    cluster.outcomes, cluster.usage = dict(saved.outcomes), saved.usage
+    workload = cluster.workload
+    workload.seen, workload.typical = dict(saved.shapes_seen), saved.typical_shapes
+    workload.until_revision = saved.until_revision
+    return cluster
+
+
+def _load_node(saved: _Node) -> Node:
+    node = Node(saved.name)
+    _set_attributes(node, saved)
+    node.merge_settings()
+    return node
+
+
+def _load_job(cluster: Cluster, saved: _Job) -> None:
+    spec = saved.spec
+    job = cluster.jobs[spec.name] = Job(
+        spec, cluster.queues[spec.queue], frozenset(saved.queue_gates)
+    )
+    job.add_roles(saved.added)
+    _set_attributes(job, saved.facts)
+    for group, facts in zip(job.groups, saved.groups, strict=True):
+        group.released = facts.released
+        for task, state, node in zip(group.tasks, facts.states, facts.nodes, strict=True):
+            task.state, task.node, task.gates = _STATES[state], node, NO_GATES
+        for offset, gates in facts.gates.items():
+            group.tasks[offset].gates = frozenset(gates)
+        for offset, retries in facts.retries.items():
+            group.tasks[offset].retries = retries
+    if saved.binds:
+        cluster.take([_load_bind(cluster, job, bind) for bind in saved.binds])
+    for group in job.groups:
+        group.recount(held=job.binds if job.started_ms is not None else ())
+    job.counts = [sum(each) for each in zip([0] * 4, *(g.counts for g in job.groups), strict=True)]
+    for bind in saved.binds:
+        if bind.releasing:
+            cluster.set_releasing(job.binds[bind.task], True)
+    for bind in saved.promise:
+        cluster.promise(_load_bind(cluster, job, bind))
+    for name in job.waits_for:
+        cluster.dependents.setdefault(name, {})[job] = None
+    cluster.task_count += len(job.tasks)
+    cluster.note_if_gone(job)
+
+
+def _load_bind(cluster: Cluster, job: Job, saved: _Bind) -> Bind:
+    node = cluster.nodes[saved.node]
+    bind = Bind(job, job.tasks[saved.task], node, saved.gpus, saved.seq, saved.time_ms)
+    bind.port, bind.started, bind.stopping = saved.port, saved.started, saved.stopping
+    return bind

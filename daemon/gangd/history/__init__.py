@@ -1,0 +1,1 @@
+"""Replay, verification, what-if and reports: what a log can tell."""

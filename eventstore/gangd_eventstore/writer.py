@@ -1,0 +1,153 @@
+"""The daemon's one writing connection."""
+
+import sqlite3
+import zlib
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import aiosqlite
+
+from gangd_eventstore.folder import LOG_FILE
+from gangd_eventstore.reader import LATEST_SUBMISSION, LogReader, select_records
+from gangd_eventstore.schema import (
+    DamagedLogError,
+    LogWriteError,
+    Receipt,
+    Row,
+    checked_body,
+    explained,
+    is_damage,
+)
+
+REFUSAL_KEPT_MS = 600_000
+# Each statement is a trip to SQLite's thread and a wait for the GIL, so rows go many at a time.
+_VALUES_PER_STATEMENT = 6_000
+_PRAGMAS = ("synchronous = FULL", "busy_timeout = 5000", f"journal_size_limit = {64 * 2**20}")
+
+
+class Connection(Protocol):
+    async def execute_fetchall(self, sql: str, parameters: Iterable[Any], /) -> Iterable[Any]: ...
+
+
+@dataclass
+class Batch:
+    """What one transaction adds."""
+
+    rows: list[Row] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
+    refusals: list[tuple[str, str, int]] = field(default_factory=list)
+    snapshot: tuple[int, str, bytes] | None = None
+    meta: dict[str, object] = field(default_factory=dict)
+
+    def statements(self) -> list[tuple[str, Sequence[object]]]:
+        records = [(*row, zlib.crc32(row.body)) for row in self.rows]
+        statements = [
+            *_inserts("records", "(?, ?, ?, ?, CAST(? AS TEXT), ?)", records),
+            *_inserts("receipts", "(?, ?, ?, ?)", self.receipts),
+            *_inserts("refusals", "(?, ?, ?)", self.refusals),
+        ]
+        if self.refusals:
+            oldest_ms = self.refusals[-1][2] - REFUSAL_KEPT_MS
+            # Rows are in time order, so this stops at the first that is recent.
+            recent = "SELECT rowid FROM refusals WHERE time_ms >= ? LIMIT 1"
+            statements.append((f"DELETE FROM refusals WHERE rowid < ({recent})", [oldest_ms]))
+        if self.snapshot:
+            seq, state_format, state = self.snapshot
+            values = [seq, state_format, zlib.crc32(state), state]
+            statements.append(("REPLACE INTO snapshots VALUES (?, ?, ?, ?)", values))
+        return statements + [("REPLACE INTO meta VALUES (?, ?)", e) for e in self.meta.items()]
+
+
+def _inserts(
+    table: str, marks: str, rows: Sequence[Sequence[object]]
+) -> Iterable[tuple[str, Sequence[object]]]:
+    step = _VALUES_PER_STATEMENT // marks.count("?")
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step]
+        sql = f"INSERT INTO {table} VALUES {', '.join([marks] * len(chunk))}"
+        yield sql, [value for row in chunk for value in row]
+
+
+class LogWriter:
+    """Never cancel an append: the write would still run."""
+
+    def __init__(self, folder: Path, connection: Connection) -> None:
+        self.folder = folder
+        self._path = folder / LOG_FILE
+        self._connection = connection
+
+    def reader(self) -> LogReader:
+        return LogReader(self.folder, beside_writer=True)
+
+    async def append(self, batch: Batch) -> None:
+        """All of it is on disk when this returns, and none of it if this raises."""
+        execute = self._connection.execute_fetchall
+        try:
+            await execute("BEGIN IMMEDIATE", ())
+            for sql, values in batch.statements():
+                await execute(sql, values)
+            await execute("COMMIT", ())
+        except sqlite3.Error as error:
+            # SQLite has often rolled back by itself.
+            with suppress(sqlite3.Error):
+                await execute("ROLLBACK", ())
+            if is_damage(error) or isinstance(error, sqlite3.IntegrityError):
+                raise DamagedLogError(self._path, error) from None
+            raise LogWriteError(f"cannot write to the log: {error}") from None
+
+    async def _query(self, sql: str, values: Sequence[object]) -> Iterable[Any]:
+        with explained(self._path):
+            return await self._connection.execute_fetchall(sql, values)
+
+    async def receipts(self, keys: Sequence[str]) -> dict[str, Receipt]:
+        found = {}
+        for start in range(0, len(keys), _VALUES_PER_STATEMENT):
+            chunk = keys[start : start + _VALUES_PER_STATEMENT]
+            sql = f"SELECT * FROM receipts WHERE key IN ({', '.join('?' * len(chunk))})"
+            found.update({row[0]: Receipt(*row) for row in await self._query(sql, chunk)})
+        return found
+
+    async def bodies(
+        self,
+        after: int,
+        until: int,
+        limit: int,
+        *,
+        job: str | None = None,
+        types: Collection[str] = (),
+    ) -> list[bytes]:
+        """`until` must be committed, since this connection also sees an append in progress."""
+        rows = await self._query(*select_records(after, until, limit, job, types))
+        return [checked_body(self._path, *row) for row in rows]
+
+    async def latest_submission(self, job: str, until: int) -> int | None:
+        return next((seq for (seq,) in await self._query(LATEST_SUBMISSION, (job, until))), None)
+
+
+@asynccontextmanager
+async def open_writer(folder: Path) -> AsyncIterator[LogWriter]:
+    """The caller holds the folder's lock, and has prepared the log."""
+    # Statements differ with each batch's size, and a cached one keeps its memory.
+    async with aiosqlite.connect(
+        folder / LOG_FILE, isolation_level=None, cached_statements=24
+    ) as db:
+        with explained(folder / LOG_FILE):
+            for pragma in _PRAGMAS:
+                await db.execute_fetchall(f"PRAGMA {pragma}")
+        yield LogWriter(folder, db)
+
+
+def write_at_once(folder: Path, batches: Iterable[Batch]) -> None:
+    """Fill a log that no daemon is using, in one transaction."""
+    with explained(folder / LOG_FILE):
+        connection = sqlite3.connect(folder / LOG_FILE)
+        try:
+            for batch in batches:
+                for sql, values in batch.statements():
+                    connection.execute(sql, values)
+            connection.commit()
+        finally:
+            connection.close()
