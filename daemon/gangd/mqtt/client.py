@@ -1,0 +1,259 @@
+"""A client that repeats events until they are answered, and misses no decision."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import msgspec
+
+from gangd.mqtt.broker import Broker
+from gangd.mqtt.link import Link, MqttLink, Outgoing
+from gangd.waiting import Signal, stop_task
+from gangd_schemas import limits
+from gangd_schemas.base import MessageId
+from gangd_schemas.codec import encode
+from gangd_schemas.errors import GangdError, RefusedError
+from gangd_schemas.events import Event
+from gangd_schemas.queries import DecisionsRead, Listing, Query, Reply, Status
+from gangd_schemas.records import AnyPublished
+
+Sendable = Event | Query | Mapping[str, Any]
+T = TypeVar("T")
+
+_BATCH_BYTES = 512 * 2**10
+_RESEND_S = (0.5, 1.0, 2.0, 4.0)
+_QUIET_POLL_S = 10.0
+_MOST_BUFFERED = 10_000
+
+_decode_replies = msgspec.json.Decoder(list[Reply]).decode
+_decode_status = msgspec.json.Decoder(Status).decode
+_decode_published = msgspec.json.Decoder(AnyPublished).decode
+
+
+class NoAnswerError(GangdError):
+    """The daemon did not answer in time. An event may still have been accepted."""
+
+
+class Client:
+    """Use it in `async with`. With `timeout_s=None` it waits out any outage."""
+
+    def __init__(
+        self,
+        broker: Broker | str,
+        *,
+        sender: str | None = None,
+        timeout_s: float | None = None,
+        link: Link | None = None,
+    ) -> None:
+        broker = Broker(()).at(broker) if isinstance(broker, str) else broker
+        self.topics = broker.topics
+        self.sender = sender or broker.sender
+        self.timeout_s = timeout_s
+        self.status = Status(online=False)
+        self.connected = False
+        self.changed = Signal()
+        """Fires on each reply, status and connection."""
+        self._link = link or MqttLink(broker)
+        self._handlers: dict[str, Callable[[bytes], None]] = {}
+        self._ids = (f"{n}-{token}" for token in [secrets.token_hex(8)] for n in itertools.count())
+        self._replies: dict[MessageId | None, Reply | None] = {}
+        self.connections = 0
+        """Rises whenever messages may have been lost: this client or the daemon reconnected."""
+
+    def listen(self, topic: str, handler: Callable[[bytes], None]) -> None:
+        """Call it before entering. A topic may end in `#`."""
+        self._handlers[topic] = handler
+
+    async def __aenter__(self) -> Self:
+        topics = [self.topics.reply(self.sender), self.topics.status, *self._handlers]
+        self._running = asyncio.ensure_future(self._link.run(self, topics, None))
+        self._running.add_done_callback(lambda _: self.changed.fire())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await stop_task(self._running)
+
+    def on_connect(self) -> None:
+        self.connected = True
+        self.connections += 1
+        self.changed.fire()
+
+    def on_disconnect(self) -> None:
+        self.connected = False
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        with suppress(msgspec.DecodeError):
+            if topic == self.topics.status:
+                before, self.status = self.status, _decode_status(payload)
+                self.connections += self.status.online and not before.online and not retained
+                self.changed.fire()
+            elif topic == self.topics.reply(self.sender):
+                for reply in _decode_replies(payload):
+                    if reply.id in self._replies and not _is_final(self._replies[reply.id]):
+                        self._replies[reply.id] = reply
+                self.changed.fire()
+            else:
+                for pattern, handler in self._handlers.items():
+                    if topic == pattern or (pattern[-1] == "#" and topic.startswith(pattern[:-1])):
+                        handler(payload)
+
+    def raise_if_stopped(self) -> None:
+        if self._running.done():
+            self._running.result()
+
+    def tell(self, message: Query) -> None:
+        """Send once, and expect no reply."""
+        self._link.publish(Outgoing(self.topics.inbox(self.sender), encode(message)))
+
+    async def send_all(self, messages: Sequence[Sendable], *, patient: bool = True) -> list[Reply]:
+        """Send in order, and return each one's reply. An `id` is added where there is none.
+
+        A refusal that says `retry` is retried, unless `patient` is off.
+        """
+        replies: list[Reply] = []
+        for batch in _batches([self._identified(message) for message in messages]):
+            replies += await self._exchange(batch, patient)
+        return replies
+
+    async def send(self, message: Sendable) -> Reply:
+        """Raises RefusedError if the daemon refuses it."""
+        (reply,) = await self.send_all([message])
+        if reply.error:
+            raise RefusedError(reply.error.code, reply.error.message, retry=reply.error.retry)
+        return reply
+
+    async def submit(self, name: str, tasks: Sequence[Mapping[str, Any]], **fields: Any) -> int:
+        """Returns the `seq` of the submission, once that is on disk."""
+        event = {"type": "job.submitted", "name": name, "tasks": tasks, **fields}
+        return (await self.send(event)).seq or 0
+
+    async def ungate(self, job: str, gate: str, **fields: Any) -> int:
+        return (
+            await self.send({"type": "gate.removed", "job": job, "gate": gate, **fields})
+        ).seq or 0
+
+    async def query(self, query: Query, result: type[T]) -> T:
+        return msgspec.json.decode((await self.send(query)).result, type=result)
+
+    async def listing(self, kind: type[Listing], row: type[T]) -> list[T]:
+        rows: list[Any] = []
+        page_type: Any = list.__class_getitem__(row)
+        while page := await self.query(kind(after=rows[-1].name if rows else ""), page_type):
+            rows += page
+        return rows
+
+    def _identified(self, message: Sendable) -> tuple[MessageId, bytes]:
+        if isinstance(message, Mapping):
+            given = message.get("id")
+            key = next(self._ids) if given is None else given
+            return key, encode({**message, "id": key})
+        key = next(self._ids) if message.id is None else message.id
+        return key, encode(msgspec.structs.replace(message, id=key))
+
+    async def _exchange(self, batch: dict[MessageId, bytes], patient: bool) -> list[Reply]:
+        loop = asyncio.get_running_loop()
+        deadline = None if self.timeout_s is None else loop.time() + self.timeout_s
+        self._replies.update(dict.fromkeys(batch))
+        waiting = list(batch)
+        sent_on, resend_at, tries = -1, 0.0, 0
+        try:
+            while True:
+                waiting = [key for key in waiting if not _is_final(self._replies[key], patient)]
+                if not waiting:
+                    return [reply for key in batch if (reply := self._replies[key])]
+                self.raise_if_stopped()
+                now = loop.time()
+                if deadline is not None and now >= deadline:
+                    raise NoAnswerError(self._why_no_answer(self._replies[waiting[0]]))
+                if self.connected and (sent_on != self.connections or now >= resend_at):
+                    payload = b"[" + b",".join([batch[key] for key in waiting]) + b"]"
+                    self._link.publish(Outgoing(self.topics.inbox(self.sender), payload))
+                    pause = _RESEND_S[min(tries, len(_RESEND_S) - 1)] + len(waiting) / 1000
+                    sent_on, resend_at, tries = self.connections, now + pause, tries + 1
+                wake_at = resend_at if self.connected else now + _RESEND_S[-1]
+                await self.changed.wait(min(wake_at, deadline or wake_at) - now)
+        finally:
+            for key in batch:
+                self._replies.pop(key, None)
+
+    def _why_no_answer(self, last: Reply | None) -> str:
+        if last and last.error:
+            return last.error.message
+        if not self.connected:
+            return self._link.problem
+        if not self.status.online:
+            return f"no daemon is online under the prefix {self.topics.prefix!r}"
+        return f"the daemon did not answer; does the broker's ACL let {self.sender} send?"
+
+
+class Subscriber(Client):
+    """A client that also hears `out`."""
+
+    def __init__(self, broker: Broker | str, **options: Any) -> None:
+        super().__init__(broker, **options)
+        self._heard: dict[int, AnyPublished] = {}
+        self.listen(self.topics.all_out, self._on_published)
+
+    def _on_published(self, payload: bytes) -> None:
+        if payload:
+            if len(self._heard) >= _MOST_BUFFERED:
+                self._heard.clear()
+            record = _decode_published(payload)
+            self._heard[record.prev] = record
+            self.changed.fire()
+
+    async def decisions(
+        self, after: int = 0, epoch: str | None = None
+    ) -> AsyncIterator[AnyPublished]:
+        """Every `out` record after a `seq`, once and in order, for ever.
+
+        To resume, pass the `seq` and `epoch` of the last record handled.
+        """
+        caught_up_on = -1
+        while True:
+            self.raise_if_stopped()
+            record = self._heard.pop(after, None)
+            if record and record.epoch == epoch:
+                page = [record]
+            elif caught_up_on != self.connections or self._is_behind(after):
+                caught_up_on = self.connections
+                page = await self.query(DecisionsRead(after, epoch=epoch), list[AnyPublished])
+                self._heard = {
+                    p: r for p, r in self._heard.items() if page and r.seq > page[-1].seq
+                }
+                if page:
+                    caught_up_on = -1
+                elif self._is_behind(after):
+                    await self.changed.wait(_RESEND_S[0])
+            else:
+                page = []
+                if not await self.changed.wait(_QUIET_POLL_S):
+                    caught_up_on = -1
+            for record in page:
+                after, epoch = record.seq, record.epoch
+                yield record
+
+    def _is_behind(self, after: int) -> bool:
+        return (self.status.last or 0) > after or any(r.seq > after for r in self._heard.values())
+
+
+def _is_final(reply: Reply | None, patient: bool = True) -> bool:
+    return reply is not None and not (patient and reply.error and reply.error.retry)
+
+
+def _batches(items: list[tuple[MessageId, bytes]]) -> Iterator[dict[MessageId, bytes]]:
+    batch: dict[MessageId, bytes] = {}
+    size = 0
+    for key, body in items:
+        if len(body) > limits.EVENT_BYTES:
+            raise RefusedError("limit", f"an event is over the limit of {limits.EVENT_BYTES} bytes")
+        if batch and (size + len(body) > _BATCH_BYTES or key in batch):
+            yield batch
+            batch, size = {}, 0
+        batch[key] = body
+        size += len(body)
+    if batch:
+        yield batch

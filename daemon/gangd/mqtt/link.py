@@ -1,0 +1,221 @@
+"""A connection to the broker that mends itself."""
+
+import asyncio
+import itertools
+import logging
+import math
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import aiomqtt
+
+from gangd.mqtt.broker import Address, Broker
+from gangd_schemas.errors import GangdError
+
+KEEPALIVE_S = 10
+# More in flight than this costs paho several times the cpu for each.
+_IN_FLIGHT = 20
+_MOST_QUEUED = 50_000
+_RETRY_S = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
+_LOGIN_REFUSED = (4, 5, 134, 135)
+
+log = logging.getLogger("gangd")
+_quiet = logging.Logger("mqtt", logging.CRITICAL)
+
+
+class LinkDownError(GangdError):
+    """The connection was lost. What was being published may or may not have arrived."""
+
+
+class LoginRefusedError(GangdError):
+    pass
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    payload: bytes
+    retain: bool = False
+
+
+class Listener(Protocol):
+    def on_connect(self) -> None:
+        """Called once the subscriptions are in place."""
+
+    def on_disconnect(self) -> None: ...
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None: ...
+
+
+class Link(Protocol):
+    problem: str
+    """Why the last connection failed or ended."""
+
+    async def run(self, listener: Listener, topics: Sequence[str], will: Outgoing | None) -> None:
+        """Stay connected until cancelled."""
+
+    def publish(self, message: Outgoing) -> None:
+        """Send it if the link is up. The protocols above repeat whatever matters."""
+
+    async def publish_all(self, messages: Sequence[Outgoing]) -> None:
+        """Return once the broker has acknowledged them all, or raise LinkDownError."""
+
+
+def new_client(broker: Broker, address: Address, **options: Any) -> aiomqtt.Client:
+    return aiomqtt.Client(
+        address.host,
+        address.port,
+        username=broker.login,
+        password=broker.password,
+        # Whoever guesses an id can cut its client off.
+        identifier=f"gangd{secrets.token_hex(9)}",
+        tls_context=broker.tls_context() if address.tls else None,
+        socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
+        keepalive=KEEPALIVE_S,
+        logger=_quiet,
+        **options,
+    )
+
+
+def is_refused_login(error: aiomqtt.MqttError) -> bool:
+    code = getattr(error, "rc", None)
+    return getattr(code, "value", code) in _LOGIN_REFUSED and "Connect" in type(error).__name__
+
+
+async def admits_anonymous(broker: Broker, address: Address) -> bool:
+    """Raises LinkDownError where the broker cannot be asked."""
+    try:
+        async with new_client(Broker(broker.urls, ca=broker.ca), address, timeout=5):
+            return True
+    except aiomqtt.MqttError as error:
+        if is_refused_login(error):
+            return False
+        raise LinkDownError(str(error)) from None
+
+
+class _Waiter:
+    def __init__(self, count: int) -> None:
+        self.left = count
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+
+class MqttLink:
+    """`vet` is awaited before each connection, and may raise to stop the link."""
+
+    def __init__(self, broker: Broker, vet: Callable[[Address], Any] | None = None) -> None:
+        broker.refuse_plain_text()
+        self._broker = broker
+        self._vet = vet
+        self._queue: asyncio.Queue[tuple[Outgoing, _Waiter | None]] | None = None
+        self._waiters: set[_Waiter] = set()
+        self._has_connected = False
+        self.problem = f"no answer from {broker.addresses[0]}"
+
+    async def run(self, listener: Listener, topics: Sequence[str], will: Outgoing | None) -> None:
+        failures = 0
+        for address in itertools.cycle(self._broker.addresses):
+            try:
+                if self._vet:
+                    await self._vet(address)
+                await self._stay_connected(address, listener, topics, will)
+            except (aiomqtt.MqttError, LinkDownError) as error:
+                was_up = self._queue is not None
+                self._note_failure(address, error, news=was_up or not failures)
+                failures = 0 if was_up else failures + 1
+            finally:
+                self._hang_up(listener)
+            await asyncio.sleep(
+                _RETRY_S[min(failures // len(self._broker.urls), len(_RETRY_S) - 1)]
+            )
+
+    def _note_failure(self, address: Address, error: Exception, *, news: bool) -> None:
+        refused = isinstance(error, aiomqtt.MqttError) and is_refused_login(error)
+        who = f"the login {self._broker.login}" if self._broker.login else "anonymous clients"
+        self.problem = f"the broker {address} " + (
+            f"refuses {who}" if refused else f"is out of reach: {error}"
+        )
+        if refused and not self._has_connected:
+            raise LoginRefusedError(f"{self.problem}; check the credentials") from None
+        if news:
+            log.warning("%s; retrying", self.problem)
+
+    async def _stay_connected(
+        self, address: Address, listener: Listener, topics: Sequence[str], will: Outgoing | None
+    ) -> None:
+        class Direct(asyncio.Queue[aiomqtt.Message]):
+            """aiomqtt's iterator starts a task for each message; this hands them straight over."""
+
+            def put_nowait(self, item: aiomqtt.Message) -> None:
+                listener.on_message(item.topic.value, item.payload, item.retain)
+
+        last_words = will and aiomqtt.Will(will.topic, will.payload, qos=1, retain=will.retain)
+        client = new_client(self._broker, address, queue_type=Direct, will=last_words, timeout=10)
+        client.pending_calls_threshold = 2 * _IN_FLIGHT
+        async with client:
+            await client.subscribe([(topic, 1) for topic in topics])
+            self._queue, self._has_connected = asyncio.Queue(), True
+            tasks = [
+                asyncio.ensure_future(self._send(client, self._queue)) for _ in range(_IN_FLIGHT)
+            ]
+            tasks.append(asyncio.ensure_future(_until_disconnected(client)))
+            try:
+                log.info("connected to %s", address)
+                listener.on_connect()
+                ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                ended.pop().result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _send(
+        self, client: aiomqtt.Client, queue: asyncio.Queue[tuple[Outgoing, _Waiter | None]]
+    ) -> None:
+        while self._queue is queue and not _is_cancelled():
+            (topic, payload, retain), waiter = await queue.get()
+            # The keepalive notices a dead link, and a large message on a slow one takes its time.
+            await client.publish(topic, payload, qos=1, retain=retain, timeout=math.inf)
+            if waiter:
+                waiter.left -= 1
+                if not waiter.left and not waiter.done.done():
+                    waiter.done.set_result(None)
+
+    def _hang_up(self, listener: Listener) -> None:
+        if self._queue is not None:
+            self._queue = None
+            for waiter in self._waiters:
+                if not waiter.done.done():
+                    waiter.done.set_exception(
+                        LinkDownError("the connection to the broker was lost")
+                    )
+            listener.on_disconnect()
+
+    def publish(self, message: Outgoing) -> None:
+        if self._queue is not None and self._queue.qsize() < _MOST_QUEUED:
+            self._queue.put_nowait((message, None))
+
+    async def publish_all(self, messages: Sequence[Outgoing]) -> None:
+        if self._queue is None:
+            raise LinkDownError(self.problem)
+        if not messages:
+            return
+        waiter = _Waiter(len(messages))
+        self._waiters.add(waiter)
+        for message in messages:
+            self._queue.put_nowait((message, waiter))
+        try:
+            await waiter.done
+        finally:
+            self._waiters.discard(waiter)
+
+
+def _is_cancelled() -> bool:
+    """Python 3.11's `wait_for` swallows a cancellation that coincides with its result."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
+async def _until_disconnected(client: aiomqtt.Client) -> None:
+    async for _ in client.messages:
+        pass

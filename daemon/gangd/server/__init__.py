@@ -1,0 +1,1 @@
+"""The daemon: messages in, one transaction a round, replies and decisions out."""

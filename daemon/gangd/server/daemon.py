@@ -1,0 +1,304 @@
+"""The round: take messages, fold them, run a cycle, commit, and only then tell anyone."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+
+from gangd.cluster.validation import forbidden
+from gangd.mqtt.link import Link, LinkDownError, Outgoing
+from gangd.scheduling.policy import Policy
+from gangd.server.claim import PrefixClaim
+from gangd.server.inbox import Inbox
+from gangd.server.intake import Intake, Item, decode_messages, packed, refusal_of, refuse_all
+from gangd.server.leases import Leases
+from gangd.server.ledger import Ledger
+from gangd.server.nodes import NodeTeller
+from gangd.server.outbox import Outbox
+from gangd.server.queries import LogRelay, Queries
+from gangd.waiting import Signal, first_of
+from gangd_eventstore.schema import new_epoch
+from gangd_eventstore.writer import Batch
+from gangd_schemas import limits
+from gangd_schemas.codec import encode
+from gangd_schemas.errors import RefusedError, quoted
+from gangd_schemas.events import Event, NodeJoined
+from gangd_schemas.names import ADMIN, NODE_PREFIX, is_sender
+from gangd_schemas.queries import Claim, Heartbeat, LogsRead, LogsSent, Query, Reply, Status
+from gangd_schemas.topics import Topics, last_level
+
+_PROBE_EVERY_S = 0.25
+_SAVE_CURSOR_AFTER_S = 1.0
+_ROLLBACK_NOTICED_WITHIN_S = 120.0
+_OFFLINE = encode(Status(online=False))
+
+log = logging.getLogger("gangd")
+_decode_heartbeat = msgspec.json.Decoder(Heartbeat).decode
+
+
+class Daemon:
+    def __init__(
+        self, ledger: Ledger, link: Link, topics: Topics, clock: Callable[[], int]
+    ) -> None:
+        self.ledger = ledger
+        self._link = link
+        self._topics = topics
+        self._clock = clock
+        self._time_s = asyncio.get_running_loop().time
+        self.inbox = Inbox()
+        self._leases = Leases()
+        self._claim = PrefixClaim(link, topics, self._on_probe_echo)
+        self._teller = NodeTeller(link, topics)
+        self._queries = Queries(ledger)
+        self._relay = LogRelay(link, topics)
+        self._outbox = Outbox(link, ledger, topics)
+        self._wake = Signal()
+        self._link_changed = Signal()
+        self._connection = 0
+        self._connected = self._stopping = self._needs_new_epoch = False
+        self._probed_s = self._committed_s = 0.0
+        self._may_be_rolled_back_until_s = self._time_s() + _ROLLBACK_NOTICED_WITHIN_S
+        self.serving = asyncio.Event()
+        self.counts: Counter[str] = Counter()
+        self.round_started_s: float | None = None
+        self.on_round: Callable[[float], None] = lambda seconds: None
+
+    async def run(self) -> None:
+        """Until `stop`, or an error that the daemon cannot outlive."""
+        topics = self._topics
+        subscriptions = [topics.inbox("+"), topics.status, topics.claim]
+        await first_of(
+            self._run_rounds(),
+            self._serve_connections(),
+            self._claim.until_lost(),
+            self._link.run(self, subscriptions, Outgoing(topics.status, _OFFLINE, retain=True)),
+        )
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.fire()
+
+    def use_policy(self, policy: Policy) -> None:
+        self.ledger.use_policy(policy)
+        self._wake.fire()
+
+    def on_connect(self) -> None:
+        self._connected, self._connection = True, self._connection + 1
+        self._link_changed.fire()
+
+    def on_disconnect(self) -> None:
+        self._connected, self._claim.status = False, None
+        self.serving.clear()
+        self._link_changed.fire()
+
+    def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
+        if topic == self._topics.status:
+            self._on_status(payload)
+        elif retained:
+            return
+        elif topic == self._topics.claim:
+            with suppress(msgspec.DecodeError):
+                self._claim.on_claim(msgspec.json.decode(payload, type=Claim))
+        else:
+            self._on_inbound(topic, payload)
+
+    def _on_status(self, payload: bytes) -> None:
+        status = Status(online=False)
+        with suppress(msgspec.DecodeError):
+            status = msgspec.json.decode(payload, type=Status)
+        self._claim.status = status
+        if self.serving.is_set() and not (status.online and status.epoch == self.ledger.epoch):
+            self._outbox.announce_again()
+            self._claim.send()
+
+    def _on_inbound(self, topic: str, payload: bytes) -> None:
+        sender = last_level(topic)
+        error = None
+        if not is_sender(sender):
+            error = RefusedError("invalid", f"{quoted(sender)} is not a valid sender's name")
+        elif sender.startswith(NODE_PREFIX) and self._heard_from_node(sender, payload):
+            return
+        elif len(payload) > limits.MESSAGE_BYTES or not self.inbox.offer(sender, payload):
+            error = RefusedError(
+                "busy", "the daemon's inbox is full; send less at a time", retry=True
+            )
+        if error and self.serving.is_set():
+            self._reply(sender, refuse_all(payload, error))
+        self._wake.fire()
+
+    def _heard_from_node(self, sender: str, payload: bytes) -> bool:
+        """Heartbeats skip the inbox, so that no flood can delay them. True if this was one."""
+        name = sender.removeprefix(NODE_PREFIX)
+        node = self.ledger.cluster.nodes.get(name)
+        if b"node.heartbeat" in payload[:200]:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                if (beat := _decode_heartbeat(payload)).name == name:
+                    self._on_heartbeat(beat)
+                    return True
+        # An agent that only asks to join may be a second one under this name.
+        if node and b"node.joined" not in payload[:200]:
+            self._leases.heard(node, self._time_s())
+        return False
+
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
+        ledger, now_s = self.ledger, self._time_s()
+        node = ledger.cluster.nodes.get(beat.name)
+        if node and beat.instance in (None, node.instance):
+            self._leases.heard(node, now_s)
+        if beat.epoch != ledger.epoch and beat.epoch:
+            self._outbox.announce_again()
+        elif beat.version > ledger.cluster.seq and now_s < self._may_be_rolled_back_until_s:
+            log.warning("%s knows of records that this log lacks; starting a new epoch", beat.name)
+            self._needs_new_epoch, self._may_be_rolled_back_until_s = True, 0
+        if not self._teller.is_current(beat, ledger.epoch, now_s) or self._leases.has_news:
+            self._wake.fire()
+
+    def _on_probe_echo(self, sent_s: float) -> None:
+        self._leases.probe_returned(sent_s, self._time_s())
+        self._wake.fire()
+
+    async def _serve_connections(self) -> None:
+        while True:
+            while not self._connected:
+                await self._link_changed.wait()
+            with suppress(LinkDownError):
+                await first_of(self._serve_connection(), self._until_link_changes(self._connection))
+
+    async def _until_link_changes(self, connection: int) -> None:
+        while self._connected and self._connection == connection:
+            await self._link_changed.wait()
+
+    async def _serve_connection(self) -> None:
+        await self._claim.acquire(self.ledger.epoch)
+        self._leases.listen_from(self._time_s())
+        self._teller.start_over()
+        self.serving.set()
+        self._wake.fire()
+        await self._outbox.run()
+
+    async def _run_rounds(self) -> None:
+        while not self._stopping:
+            wait_s = self._seconds_until_work() if self.serving.is_set() else None
+            if wait_s is None or wait_s > 0:
+                await self._wake.wait(wait_s)
+                continue
+            self.round_started_s = self._time_s()
+            await self._round()
+            self.on_round(self._time_s() - self.round_started_s)
+            self.round_started_s = None
+            await asyncio.sleep(0)
+        if self.serving.is_set():
+            self.serving.clear()
+            with suppress(LinkDownError, TimeoutError):
+                async with asyncio.timeout(2):
+                    await self._outbox.sign_off(_OFFLINE)
+            await self.ledger.commit([], Batch(), self._outbox.cursor, self._clock())
+
+    def _seconds_until_work(self) -> float | None:
+        if self.inbox or self._leases.has_news or self._needs_new_epoch:
+            return 0
+        now_s, waits = self._time_s(), []
+        if (probe_s := self._leases.probe_at_s) is not None:
+            if max(probe_s, self._probed_s + _PROBE_EVERY_S) <= now_s:
+                self._probed_s = now_s
+                self._claim.send()
+            waits.append(max(probe_s, self._probed_s + _PROBE_EVERY_S) - now_s)
+        if (due_ms := self.ledger.due_ms) is not None:
+            waits.append((due_ms - self._clock()) / 1000)
+        if (resend_s := self._teller.next_resend_s) is not None:
+            waits.append(resend_s - now_s)
+        if self.ledger.last_published > self.ledger.published_cursor and not self.ledger.problem:
+            waits.append(self._committed_s + _SAVE_CURSOR_AFTER_S - now_s)
+        return min(waits, default=None)
+
+    async def _round(self) -> None:
+        ledger = self.ledger
+        items = decode_messages(self.inbox.take())
+        keys = [item.key for item in items if item.key]
+        receipts = await ledger.writer.receipts(keys) if keys else {}
+        now_ms, now_s = self._clock(), self._time_s()
+        unwritable = ledger.unwritable(now_ms)
+        engine = ledger.engine
+        intake = Intake(engine, ledger.epoch, receipts, ledger.refusals, now_ms)
+        for observation in self._leases.returns(engine.cluster):
+            if not unwritable:
+                engine.observe(observation, now_ms)
+        if not unwritable:
+            engine.use_policy(ledger.policy, now_ms)
+        for item in items:
+            if isinstance(item.message, Event):
+                intake.take(item, item.message, unwritable)
+                if isinstance(item.message, NodeJoined) and item.reply and item.reply.seq:
+                    self._note_join(item, item.message.name, now_s)
+        if unwritable:
+            # No expiry could be recorded, so none is due.
+            self._leases.listen_from(now_s)
+        for observation in self._leases.expiries(engine.cluster, now_s):
+            engine.observe(observation, now_ms)
+        if not unwritable:
+            await self._commit(items, intake.batch, now_ms, now_s)
+        if ledger.engine is not engine:
+            self._teller.start_over()
+        self._teller.tell(ledger.cluster, ledger.epoch, self._time_s())
+        await self._answer(items, now_ms)
+
+    def _note_join(self, item: Item, name: str, now_s: float) -> None:
+        if item.is_new and item.sender != ADMIN and (node := self.ledger.cluster.nodes.get(name)):
+            self._leases.heard(node, now_s)
+
+    async def _commit(self, items: list[Item], batch: Batch, now_ms: int, now_s: float) -> None:
+        ledger = self.ledger
+        records = ledger.decide(now_ms)
+        if self._needs_new_epoch:
+            batch.meta["epoch"], self._needs_new_epoch = new_epoch(), False
+        cursor_is_due = now_s >= self._committed_s + _SAVE_CURSOR_AFTER_S
+        if not (records or batch.refusals or batch.meta or ledger.write_error or cursor_is_due):
+            ledger.mend()
+            return
+        self._committed_s = now_s
+        if await ledger.commit(records, batch, self._outbox.cursor, now_ms):
+            self.counts["records"] += len(records)
+        else:
+            records = []
+            refusal = refusal_of(RefusedError("unavailable", ledger.write_error or "", retry=True))
+            for item in items:
+                if item.is_new and item.reply:
+                    item.reply = Reply(item.reply.id, error=refusal)
+        self._outbox.add(records)
+
+    async def _answer(self, items: list[Item], now_ms: int) -> None:
+        replies: dict[str, list[Reply]] = {}
+        for item in items:
+            if isinstance(item.message, Query):
+                try:
+                    item.reply = await self._answer_query(item.sender, item.message, now_ms)
+                except RefusedError as error:
+                    item.reply = Reply(item.message.id, error=refusal_of(error))
+            if item.reply:
+                self.counts["refusals"] += item.reply.error is not None
+                replies.setdefault(item.sender, []).append(item.reply)
+        for sender, found in replies.items():
+            self._reply(sender, found)
+
+    async def _answer_query(self, sender: str, query: Query, now_ms: int) -> Reply | None:
+        match query:
+            case Heartbeat() if sender in (ADMIN, NODE_PREFIX + query.name) and is_sender(
+                query.name
+            ):
+                self._on_heartbeat(query)
+            case Heartbeat():
+                raise forbidden(f"{sender} may not renew the lease of {quoted(query.name)}")
+            case LogsRead():
+                self._relay.ask(self.ledger.cluster, sender, query)
+            case LogsSent():
+                self._relay.pass_back(sender, query)
+            case _:
+                return Reply(query.id, result=await self._queries.answer(sender, query, now_ms))
+        return None
+
+    def _reply(self, sender: str, replies: list[Reply]) -> None:
+        for payload in packed(replies):
+            self._link.publish(Outgoing(self._topics.reply(sender), payload))

@@ -1,0 +1,108 @@
+"""Publishing what is committed. The log is the outbox, and a cursor says how far this got."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec.structs import replace
+
+from gangd.mqtt.link import Link, Outgoing
+from gangd.server.ledger import Ledger
+from gangd.waiting import Signal
+from gangd_schemas.base import Record
+from gangd_schemas.codec import decode_record, encode
+from gangd_schemas.queries import Status
+from gangd_schemas.records import Condition, JobsForgotten, Published
+from gangd_schemas.topics import Topics
+
+OUT_TYPES = ("job.bound", "job.evicted", "podgroup.condition")
+# Replies share the link, and wait for at most one batch.
+_BATCH = 200
+_MOST_IN_MEMORY = 100_000
+
+
+class Outbox:
+    def __init__(self, link: Link, ledger: Ledger, topics: Topics) -> None:
+        self._link = link
+        self._ledger = ledger
+        self._topics = topics
+        self.cursor = ledger.published_cursor
+        self._fresh: deque[Record] = deque()
+        self._fresh_after = ledger.committed_seq
+        """`_fresh` has all that is to be published after this `seq`; the log has the rest."""
+        self._announced: Status | None = None
+        self._signed_off = False
+        self._work = Signal()
+
+    def _status(self) -> Status:
+        ledger = self._ledger
+        return Status(True, ledger.epoch, ledger.last_published, ledger.problem)
+
+    async def sign_off(self, offline: bytes) -> None:
+        """A clean disconnect sends no will. What is left unpublished goes out after the restart."""
+        self._signed_off = True
+        await self._link.publish_all([Outgoing(self._topics.status, offline, retain=True)])
+
+    def add(self, records: list[Record]) -> None:
+        self._fresh.extend(r for r in records if isinstance(r, Published | JobsForgotten))
+        if len(self._fresh) > _MOST_IN_MEMORY:
+            self._fresh.clear()
+            self._fresh_after = self._ledger.committed_seq
+        self._work.fire()
+
+    def announce_again(self) -> None:
+        self._announced = None
+        self._work.fire()
+
+    async def run(self) -> None:
+        """For one connection: the status, what is unsent, the live conditions, then what comes."""
+        self._announced = None
+        await self._announce()
+        sent_before, names = self.cursor, iter(list(self._ledger.cluster.jobs))
+        while True:
+            if await self._publish_some():
+                continue
+            if self._announced != self._status() and not self._signed_off:
+                await self._announce()
+            elif some := list(islice(names, _BATCH)):
+                jobs = filter(None, map(self._ledger.cluster.jobs.get, some))
+                live = [j.condition for j in jobs if j.condition and j.condition.seq <= sent_before]
+                await self._publish(live)
+            else:
+                await self._work.wait()
+
+    async def _announce(self) -> None:
+        self._announced = self._status()
+        await self._link.publish_all([Outgoing(self._topics.status, encode(self._announced), True)])
+
+    async def _publish_some(self) -> bool:
+        if self.cursor < self._fresh_after:
+            until = self._fresh_after
+            types = (*OUT_TYPES, "jobs.forgotten")
+            bodies = await self._ledger.writer.bodies(self.cursor, until, _BATCH, types=types)
+            records: list[Record] = list(map(decode_record, bodies))
+            await self._publish(records)
+            self.cursor = records[-1].seq if len(records) == _BATCH else until
+            return True
+        while self._fresh and self._fresh[0].seq <= self.cursor:
+            self._fresh.popleft()
+        if records := list(islice(self._fresh, _BATCH)):
+            await self._publish(records)
+            self.cursor = records[-1].seq
+        return bool(records)
+
+    async def _publish(self, records: Iterable[Record]) -> None:
+        epoch, topics = self._ledger.epoch, self._topics
+        messages = []
+        for record in records:
+            if isinstance(record, Published):
+                topic, payload = (
+                    topics.out(record.topic_kind, record.job),
+                    replace(record, epoch=epoch),
+                )
+                messages.append(Outgoing(topic, encode(payload), isinstance(record, Condition)))
+            elif isinstance(record, JobsForgotten):
+                messages += [
+                    Outgoing(topics.out("condition", job), b"", True) for job in record.jobs
+                ]
+        await self._link.publish_all(messages)

@@ -1,0 +1,142 @@
+"""Answering queries, from state that is committed."""
+
+import heapq
+import logging
+import secrets
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from gangd.cluster.state import Cluster
+from gangd.cluster.validation import find_node, forbidden
+from gangd.cluster.views import job_view, node_view
+from gangd.history.outlook import expected_starts, queue_views
+from gangd.mqtt.link import Link, Outgoing
+from gangd.server.ledger import Ledger
+from gangd.server.outbox import OUT_TYPES
+from gangd_schemas import queries
+from gangd_schemas.base import MessageId
+from gangd_schemas.codec import decode_record, encode, redacted
+from gangd_schemas.desired import LogsWanted
+from gangd_schemas.errors import GangdError, RefusedError
+from gangd_schemas.events import JobSubmitted
+from gangd_schemas.names import ADMIN, NODE_PREFIX, is_user
+from gangd_schemas.queries import Refusal, Reply
+from gangd_schemas.topics import Topics
+
+_PAGE_BYTES = 400 * 2**10
+_MOST_TICKETS = 10_000
+
+T = TypeVar("T")
+log = logging.getLogger("gangd")
+
+
+def _page(rows: Iterable[object]) -> Raw:
+    bodies, size = [], 0
+    for body in map(encode, rows):
+        bodies.append(body)
+        size += len(body)
+        if size > _PAGE_BYTES:
+            break
+    return Raw(b"[" + b",".join(bodies) + b"]")
+
+
+def _listing(query: queries.Listing, by_name: Mapping[str, T], view: Callable[[T], object]) -> Raw:
+    names = heapq.nsmallest(query.limit, [name for name in by_name if name > query.after])
+    return _page(view(by_name[name]) for name in names)
+
+
+class Queries:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._log = ledger.writer
+        self._first_seq = ledger.first_seq
+
+    async def answer(self, sender: str, query: queries.Query, now_ms: int) -> Raw:
+        try:
+            return await self._answer(sender, query, now_ms)
+        except GangdError:
+            raise
+        except Exception as error:
+            # Some answers come from plugins, and one that raises must not stop the daemon.
+            log.exception("%s failed", query.type)
+            raise RefusedError("unavailable", f"the query failed: {error!r}") from None
+
+    async def _answer(self, sender: str, query: queries.Query, now_ms: int) -> Raw:
+        engine, cluster, epoch = self._ledger.engine, self._ledger.cluster, self._ledger.epoch
+        match query:
+            case queries.DecisionsRead():
+                return await self._decisions(query, epoch, cluster.seq)
+            case queries.HistoryRead():
+                return await self._history(query, sender, cluster.seq)
+            case queries.JobsRead():
+                starts = expected_starts(engine)
+                return _listing(query, cluster.jobs, lambda job: job_view(job, starts.get(job)))
+            case queries.JobRead():
+                job = cluster.jobs.get(query.job)
+                return Raw(encode(job and job_view(job, expected_starts(engine).get(job))))
+            case queries.NodesRead():
+                return _listing(query, cluster.nodes, node_view)
+            case queries.QueuesRead():
+                return _listing(query, queue_views(engine, now_ms), lambda view: view)
+        raise forbidden(f"{sender} may not send {query.type}")
+
+    async def _decisions(self, query: queries.DecisionsRead, epoch: str, last_seq: int) -> Raw:
+        if query.epoch not in (None, epoch):
+            raise RefusedError("stale", f"the log was restored, and its epoch is now {epoch}")
+        if 0 < query.after < self._first_seq - 1:
+            kept = f"the log now holds seq {self._first_seq} to {last_seq}"
+            raise RefusedError("compacted", f"what follows seq {query.after} was archived; {kept}")
+        bodies = await self._log.bodies(query.after, last_seq, query.limit, types=OUT_TYPES)
+        return _page(replace(decode_record(body), epoch=epoch) for body in bodies)
+
+    async def _history(self, query: queries.HistoryRead, sender: str, last_seq: int) -> Raw:
+        submitted = await self._log.latest_submission(query.job, last_seq)
+        owner = None
+        if submitted is not None:
+            first = decode_record((await self._log.bodies(submitted - 1, submitted, 1))[0])
+            owner = first.sender if isinstance(first, JobSubmitted) else None
+        after = max(query.after, (submitted or 1) - 1)
+        bodies = await self._log.bodies(after, last_seq, query.limit, job=query.job)
+        private = sender not in (ADMIN, owner)
+        return _page(redacted(decode_record(body), commands=private) for body in bodies)
+
+
+class LogRelay:
+    """Passes requests for output to nodes, and their answers back. Nodes check whose job it is."""
+
+    def __init__(self, link: Link, topics: Topics) -> None:
+        self._link = link
+        self._topics = topics
+        self._tickets: OrderedDict[str, tuple[str, MessageId | None, str]] = OrderedDict()
+
+    def ask(self, cluster: Cluster, sender: str, query: queries.LogsRead) -> None:
+        job = cluster.jobs.get(query.job)
+        is_same_job = job and all(cursor.bind > job.seq for cursor in query.cursors)
+        if not is_user(sender) or (job and is_same_job and sender not in (ADMIN, job.owner)):
+            raise forbidden(f"only its owner and admin may read the output of {query.job[:80]!r}")
+        node = find_node(cluster, query.node)
+        if node.instance is None:
+            raise RefusedError("unavailable", f"{node.name} has no agent to ask for output")
+        if node.status in ("Silent", "Lost"):
+            raise RefusedError("unavailable", f"{node.name} is {node.status.lower()}")
+        ticket = secrets.token_hex(8)
+        self._tickets[ticket] = (sender, query.id, node.name)
+        if len(self._tickets) > _MOST_TICKETS:
+            self._tickets.popitem(last=False)
+        wanted = encode(LogsWanted(ticket, sender, query))
+        self._link.publish(Outgoing(self._topics.node_logs(node.name), wanted))
+
+    def pass_back(self, sender: str, sent: queries.LogsSent) -> None:
+        reader, query_id, node = self._tickets.get(sent.ticket, ("", None, ""))
+        if not reader or sender != NODE_PREFIX + node:
+            return
+        del self._tickets[sent.ticket]
+        reply = Reply(query_id, result=Raw(encode(sent.chunks)))
+        if sent.denied:
+            problem = "only its owner and admin may read a job's output"
+            reply = Reply(query_id, error=Refusal("forbidden", problem, retry=False))
+        self._link.publish(Outgoing(self._topics.reply(reader), encode([reply])))
