@@ -1,0 +1,1 @@
+"""Runs the tasks that are bound to one machine."""

@@ -1,0 +1,72 @@
+"""Enforcing memory and cpu with cgroup v2, in a subtree that was delegated to this process."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from gangd_schemas.quantities import UNIT
+
+_MOUNT = Path("/sys/fs/cgroup")
+_OWN_LEAF = "launcher"
+_PERIOD_US = 100_000
+_CONTROLLERS = ("cpu", "memory")
+
+
+def delegated_subtree(
+    mount: Path = _MOUNT, membership: Path = Path("/proc/self/cgroup")
+) -> Path | None:
+    """systemd marks what it delegates. Being root, and so able to write, is not enough."""
+    lines = membership.read_text().splitlines()
+    own = next((line[3:] for line in lines if line.startswith("0::")), "/")
+    root = mount / own.removesuffix(f"/{_OWN_LEAF}").lstrip("/")
+    for mark in ("user.delegate", "trusted.delegate"):
+        with suppress(OSError):
+            if os.getxattr(root, mark) == b"1":
+                return root
+    return None
+
+
+class Cgroups:
+    def __init__(self, root: Path) -> None:
+        """Raises OSError if the subtree cannot be used."""
+        self._root = root
+        available = (root / "cgroup.controllers").read_text().split()
+        self.enforced = tuple(name for name in _CONTROLLERS if name in available)
+        # A cgroup that hands controllers down may hold no process itself.
+        (root / _OWN_LEAF).mkdir(exist_ok=True)
+        for pid in (root / "cgroup.procs").read_text().split():
+            with suppress(ProcessLookupError):
+                (root / _OWN_LEAF / "cgroup.procs").write_text(pid)
+        (root / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in self.enforced))
+
+    def _path(self, run: str) -> Path:
+        # A job may be named like one of the kernel's files.
+        return self._root / f"task+{run}"
+
+    def create(self, run: str, requests: Mapping[str, int]) -> Path:
+        """Returns the file to which a process writes 0 to join."""
+        group = self._path(run)
+        group.mkdir(exist_ok=True)
+        if "cpu" in self.enforced and (cpu := requests.get("cpu")):
+            (group / "cpu.max").write_text(f"{max(1000, cpu * _PERIOD_US // UNIT)} {_PERIOD_US}")
+        if "memory" in self.enforced and (memory := requests.get("memory")):
+            (group / "memory.max").write_text(str(memory // UNIT))
+            if (swap := group / "memory.swap.max").exists():
+                swap.write_text("0")
+        return group / "cgroup.procs"
+
+    def pids(self, run: str) -> list[int]:
+        with suppress(FileNotFoundError):
+            return [int(pid) for pid in (self._path(run) / "cgroup.procs").read_text().split()]
+        return []
+
+    def ran_out_of_memory(self, run: str) -> bool:
+        with suppress(FileNotFoundError):
+            lines = (self._path(run) / "memory.events").read_text().splitlines()
+            return dict(line.split() for line in lines).get("oom_kill", "0") != "0"
+        return False
+
+    def remove(self, run: str) -> None:
+        with suppress(OSError):
+            self._path(run).rmdir()

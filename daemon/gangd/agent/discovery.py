@@ -1,0 +1,76 @@
+"""What this machine has, and how its peers reach it."""
+
+import os
+import platform
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from gangd.mqtt.broker import Address
+from gangd_schemas.quantities import GPU, Quantity
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
+# Left to the system, so that tasks within their requests are not killed for memory.
+_MEMORY_KEPT_BACK = 0.05
+
+
+class Machine(NamedTuple):
+    resources: dict[str, Quantity]
+    labels: dict[str, str]
+    devices: list[str]
+
+
+def short_hostname() -> str:
+    return socket.gethostname().partition(".")[0]
+
+
+def _gpu_models() -> list[str]:
+    """In the order of the PCI bus."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
+        finally:
+            pynvml.nvmlShutdown()
+    return []
+
+
+def discover(name: str, given: Mapping[str, Quantity]) -> Machine:
+    """What is given replaces what is found, resource by resource."""
+    models = [] if GPU in given else _gpu_models()
+    devices = [str(index) for index in range(len(models))]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        devices = [each.strip() for each in visible.split(",") if each.strip() not in ("", "-1")]
+    memory_mib = int(psutil.virtual_memory().total * (1 - _MEMORY_KEPT_BACK)) >> 20
+    resources: dict[str, Quantity] = {
+        "cpu": len(os.sched_getaffinity(0)),
+        "memory": f"{memory_mib}Mi",
+    }
+    labels = {
+        "kubernetes.io/hostname": name,
+        "kubernetes.io/os": "linux",
+        "kubernetes.io/arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+    }
+    if models and devices:
+        resources[GPU] = min(len(devices), len(models))
+        if len(set(models)) == 1:
+            labels["nvidia.com/gpu.product"] = models[0].replace(" ", "-")
+    return Machine(resources | dict(given), labels, devices)
+
+
+def address_toward(broker: Address) -> str:
+    """The local address on the route to the broker. Connecting a UDP socket sends nothing."""
+    with suppress(OSError):
+        family, kind, _, _, peer = socket.getaddrinfo(
+            broker.host, broker.port, type=socket.SOCK_DGRAM
+        )[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(peer)
+            return str(probe.getsockname()[0])
+    return socket.gethostname()

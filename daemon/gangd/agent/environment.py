@@ -1,0 +1,60 @@
+"""From a desired task to what is launched for it."""
+
+import re
+from collections.abc import Sequence
+
+from gangd.agent.runs import Launch, RunKey
+from gangd_schemas.desired import DesiredJob, DesiredRole, DesiredTask
+from gangd_schemas.quantities import UNIT
+
+
+def key_of(job: DesiredJob, task: DesiredTask) -> RunKey:
+    return RunKey(job.job, task.task, task.bind, task.bound_ms)
+
+
+def _word(role: str) -> str:
+    return re.sub(r"\W", "_", role).upper()
+
+
+def launch_for(
+    node: str, devices: Sequence[str], job: DesiredJob, role: DesiredRole, task: DesiredTask
+) -> Launch:
+    """`devices` are the names by which CUDA knows this node's GPUs."""
+    gpus = tuple(devices[n] if n < len(devices) else str(n) for n in task.gpus)
+    defaults = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if cpu := role.requests.get("cpu"):
+        defaults["OMP_NUM_THREADS"] = str(-(-cpu // UNIT))
+    fixed = {
+        "GANGD_JOB": job.job,
+        "GANGD_TASK": task.task,
+        "GANGD_ROLE": task.role,
+        "GANGD_BIND": str(task.bind),
+        "GANGD_NODE": node,
+        # A container sees only its own devices, numbered from 0.
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(gpus))) if role.image else gpus),
+    }
+    for name, value in task.env.items():
+        (fixed if name.startswith("GANGD_") else defaults)[name] = value
+    has_svc = "svc" in job.volcano_plugins
+    for name, hosts in job.hosts.items():
+        fixed[f"GANGD_HOSTS_{_word(name)}"] = ",".join(hosts)
+        if has_svc:
+            defaults[f"VC_{_word(name)}_HOSTS"] = ",".join(hosts)
+            defaults[f"VC_{_word(name)}_NUM"] = str(len(hosts))
+    if "env" in job.volcano_plugins:
+        defaults["VC_TASK_INDEX"] = defaults["VK_TASK_INDEX"] = task.task.rpartition("-")[2]
+    return Launch(
+        key_of(job, task),
+        job.owner,
+        role.command,
+        role.args,
+        role.image,
+        role.cwd,
+        role.env_file,
+        defaults,
+        role.env,
+        fixed,
+        role.requests,
+        gpus,
+        job.hosts if has_svc else {},
+    )

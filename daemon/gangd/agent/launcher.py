@@ -1,0 +1,237 @@
+"""Starting and signalling process trees: the only part of the agent that needs privilege."""
+
+import asyncio
+import ctypes
+import io
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import psutil
+from dotenv.parser import parse_stream
+
+from gangd.agent import containers
+from gangd.agent.accounts import Account, Accounts
+from gangd.agent.cgroups import Cgroups, delegated_subtree
+from gangd.agent.runs import Launch, Outcome, RunKey
+from gangd.agent.store import RunFolder, process_identity
+from gangd_schemas.events import LaunchError
+from gangd_schemas.names import VARIABLE_NAME
+
+_PR_SET_CHILD_SUBREAPER = 36
+_ENV_FILE_BYTES = 2**20
+_CANNOT_RUN = 126
+
+log = logging.getLogger("gangd")
+
+
+class Abilities(msgspec.Struct, frozen=True):
+    containers: bool
+    enforced: tuple[str, ...]
+
+
+class Launcher(Protocol):
+    """`path` is the folder of a run."""
+
+    async def abilities(self) -> Abilities: ...
+
+    async def spawn(self, path: str, launch: Launch) -> Outcome | None:
+        """An outcome if it could not be started."""
+
+    async def signal_tree(self, path: str, number: int) -> int:
+        """Returns how many of the run's processes were there to signal. Signal 0 only counts."""
+
+    async def release(self, path: str, tidy: bool) -> bool:
+        """Clear up after a run whose processes are gone. True if it ran out of memory."""
+
+
+class _RefusedLaunchError(Exception):
+    def __init__(self, error: LaunchError, detail: str) -> None:
+        self.outcome = Outcome(_CANNOT_RUN, error, detail[:1000])
+
+
+class LocalLauncher:
+    def __init__(self, accounts: Accounts) -> None:
+        self._accounts = accounts
+        self._runtime = containers.find_runtime(accounts.default)
+        self._children: dict[RunKey, subprocess.Popen[bytes]] = {}
+        self._prctl = ctypes.CDLL(None).prctl
+        script = files("gangd.agent").joinpath("wrapper.sh").read_text().splitlines()
+        self._script = "\n".join(line for line in script if not line.startswith("#"))
+        self._cgroups = None
+        if subtree := delegated_subtree():
+            try:
+                self._cgroups = Cgroups(subtree)
+            except OSError as error:
+                log.warning("limits are not enforced: cannot use the cgroup %s: %s", subtree, error)
+
+    async def abilities(self) -> Abilities:
+        return Abilities(self._runtime is not None, self._cgroups.enforced if self._cgroups else ())
+
+    async def spawn(self, path: str, launch: Launch) -> Outcome | None:
+        account, folder = self._accounts.of(launch.owner), RunFolder(Path(path))
+        cwd = account.start_folder
+        if launch.cwd and not launch.image:
+            cwd = os.path.join(cwd, launch.cwd)
+        try:
+            secrets = {}
+            if launch.env_file:
+                secrets = await asyncio.to_thread(
+                    _read_env_file, os.path.join(cwd, launch.env_file), account
+                )
+            env = launch.defaults | secrets | launch.env | launch.fixed
+            if not launch.image:
+                command, env = [*launch.command, *launch.args], account.variables() | env
+            elif self._runtime:
+                hosts = _write_host_files(folder, launch)
+                command, env = containers.container_command(
+                    self._runtime, launch, account, env, hosts
+                )
+            else:
+                raise _RefusedLaunchError("cannot start", "this node has no Podman or Docker")
+            self._children[launch.key] = self._start(folder, launch, account, [cwd, *command], env)
+        except _RefusedLaunchError as refused:
+            return refused.outcome
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            return Outcome(_CANNOT_RUN, "cannot start", str(error)[:1000])
+        return None
+
+    def _start(
+        self,
+        folder: RunFolder,
+        launch: Launch,
+        account: Account,
+        arguments: list[str],
+        env: dict[str, str],
+    ) -> subprocess.Popen[bytes]:
+        cgroup = self._cgroups and self._cgroups.create(launch.key.folder_name, launch.requests)
+        groups = None if account.is_ours else account.groups
+
+        def in_child() -> None:
+            """The job's environment, folder and command come only after this, with `exec`."""
+            folder.identity.write_text(process_identity(os.getpid()) or "")
+            if cgroup:
+                cgroup.write_text("0")
+            self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            if groups is not None:
+                os.setgroups(groups)
+                os.setgid(account.gid)
+                os.setuid(account.uid)
+                os.umask(0o022)
+
+        with ExitStack() as stack:
+            alive = os.open(folder.alive, os.O_RDWR)
+            stack.callback(os.close, alive)
+            return subprocess.Popen(
+                ["/bin/sh", "-c", self._script, "gangd-task", *arguments],
+                stdin=alive,
+                stdout=stack.enter_context(folder.output.open("ab")),
+                stderr=stack.enter_context(folder.status.open("ab")),
+                env=env,
+                cwd="/",
+                start_new_session=True,
+                preexec_fn=in_child,  # noqa: PLW1509 - it takes no lock that another thread holds
+            )
+
+    def _members(self, folder: RunFolder) -> list[psutil.Process]:
+        """The run's live processes, without its wrapper."""
+        wrapper, is_running = folder.wrapper()
+        found: list[psutil.Process] = []
+        with suppress(psutil.NoSuchProcess):
+            if self._cgroups:
+                found = [
+                    psutil.Process(pid)
+                    for pid in self._cgroups.pids(folder.path.name)
+                    if pid != wrapper
+                ]
+            elif is_running:
+                found = psutil.Process(wrapper).children(recursive=True)
+            elif wrapper:
+                found = [each for each in psutil.process_iter() if _session_of(each) == wrapper]
+        return [each for each in found if _is_alive(each)]
+
+    async def signal_tree(self, path: str, number: int) -> int:
+        members = self._members(RunFolder(Path(path)))
+        for member in members if number else ():
+            with suppress(psutil.Error):
+                member.send_signal(number)
+        return len(members)
+
+    async def release(self, path: str, tidy: bool) -> bool:
+        folder = RunFolder(Path(path))
+        key = RunKey.of_folder(folder.path.name)
+        if not tidy:
+            wrapper, is_running = folder.wrapper()
+            if is_running:
+                with suppress(ProcessLookupError):
+                    os.killpg(wrapper, signal.SIGKILL)
+        if child := self._children.pop(key, None):
+            child.wait()
+        facts = folder.facts()
+        if facts and facts.image:
+            if self._runtime and not tidy:
+                account = self._accounts.of(facts.owner)
+                await asyncio.to_thread(containers.remove_container, self._runtime, account, key)
+            if folder.hosts.is_symlink():
+                shutil.rmtree(folder.hosts.readlink(), ignore_errors=True)
+        if self._cgroups is None:
+            return False
+        ran_out = self._cgroups.ran_out_of_memory(key.folder_name)
+        self._cgroups.remove(key.folder_name)
+        return ran_out
+
+
+def _session_of(process: psutil.Process) -> int | None:
+    with suppress(OSError):
+        return os.getsid(process.pid)
+    return None
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _read_env_file(path: str, account: Account) -> dict[str, str]:
+    """By a child under the task's account, so that a job reads only what its owner could."""
+    options: Any = account.subprocess_options()
+    command = ["head", "-c", str(_ENV_FILE_BYTES + 1), "--", path]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=10, check=False, **options)
+        if done.returncode:
+            raise ValueError(done.stderr.decode(errors="replace").rpartition(": ")[2].strip())
+        if len(done.stdout) > _ENV_FILE_BYTES:
+            raise ValueError("it is over 1 MiB")
+        variables = {}
+        for binding in parse_stream(io.StringIO(done.stdout.decode("utf-8-sig"), newline=None)):
+            if binding.key and binding.value is not None and VARIABLE_NAME.fullmatch(binding.key):
+                variables[binding.key] = binding.value
+            elif binding.key or binding.error:
+                raise ValueError(f"line {binding.original.line} is not NAME=VALUE")
+    except UnicodeDecodeError:
+        raise _RefusedLaunchError("unreadable env file", f"{path}: it is not UTF-8") from None
+    except (ValueError, subprocess.TimeoutExpired) as error:
+        raise _RefusedLaunchError("unreadable env file", f"{path}: {error}") from None
+    return variables
+
+
+def _write_host_files(folder: RunFolder, launch: Launch) -> Path | None:
+    """Outside the data folder, which the task's account cannot enter."""
+    if not launch.host_files:
+        return None
+    hosts = Path(tempfile.mkdtemp(prefix="gangd-hosts-"))
+    folder.hosts.symlink_to(hosts)
+    for role, addresses in launch.host_files.items():
+        (hosts / f"{role}.host").write_text("\n".join(addresses))
+        (hosts / f"{role}.host").chmod(0o644)
+    hosts.chmod(0o755)
+    return hosts

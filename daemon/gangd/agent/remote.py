@@ -1,0 +1,82 @@
+"""The launcher in a process of its own, behind a Unix socket.
+
+Under systemd, tasks must not be the agent's children: they would inherit its hardening, lose the
+GPUs, and hold up its restart.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import struct
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gangd.agent.launcher import Abilities, Launcher
+from gangd.agent.runs import Launch, Outcome
+from gangd_schemas.errors import GangdError
+
+SOCKET_NAME = "launcher.sock"
+_LINE_BYTES = 16 * 2**20
+_ARGUMENTS: dict[str, Any] = {
+    "abilities": tuple[()],
+    "spawn": tuple[str, Launch],
+    "signal_tree": tuple[str, int],
+    "release": tuple[str, bool],
+}
+
+log = logging.getLogger("gangd")
+
+
+async def listen(launcher: Launcher, path: Path) -> asyncio.Server:
+    """One call a connection, from this account only."""
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        peer = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        try:
+            if struct.unpack("iII", peer)[1] == os.geteuid():
+                method, _, body = (await reader.readline()).partition(b" ")
+                arguments = msgspec.json.decode(body, type=_ARGUMENTS[method.decode()])
+                result = await getattr(launcher, method.decode())(*arguments)
+                writer.write(msgspec.json.encode(result))
+                await writer.drain()
+        except Exception:
+            # Every task dies with this process's unit, so no bad call may end it.
+            log.exception("a call to the launcher failed")
+        finally:
+            writer.close()
+
+    path.unlink(missing_ok=True)
+    return await asyncio.start_unix_server(answer, path, limit=_LINE_BYTES)
+
+
+class RemoteLauncher:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    async def _call(self, result: Any, method: str, *arguments: object) -> Any:
+        try:
+            reader, writer = await asyncio.open_unix_connection(str(self._path))
+            try:
+                writer.write(b"%s %s\n" % (method.encode(), msgspec.json.encode(arguments)))
+                return msgspec.json.decode(await reader.read(), type=result)
+            finally:
+                writer.close()
+        except (OSError, msgspec.DecodeError) as error:
+            raise GangdError(f"the launcher at {self._path} does not answer: {error}") from None
+
+    async def abilities(self) -> Abilities:
+        found: Abilities = await self._call(Abilities, "abilities")
+        return found
+
+    async def spawn(self, path: str, launch: Launch) -> Outcome | None:
+        failure: Outcome | None = await self._call(Outcome | None, "spawn", path, launch)
+        return failure
+
+    async def signal_tree(self, path: str, number: int) -> int:
+        return int(await self._call(int, "signal_tree", path, number))
+
+    async def release(self, path: str, tidy: bool) -> bool:
+        return bool(await self._call(bool, "release", path, tidy))

@@ -1,0 +1,189 @@
+"""The agent's data folder: one folder a run, under `active/` and later under `ended/`."""
+
+import mmap
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from gangd.agent.runs import LOST, Launch, Outcome, RunKey
+from gangd_eventstore.folder import make_private, sync_folder, write_private
+
+OUTPUT_CAP_BYTES = 256 * 2**20
+ENDED_KEPT_S = 14 * 86_400
+ENDED_KEPT_BYTES = 10 * 2**30
+ENDED_KEPT_RUNS = 100_000
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def process_identity(pid: int) -> str | None:
+    """Unlike a pid, never used again. None for a process that has ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else f"{pid} {fields[18]} {boot_id()}"
+
+
+class Facts(msgspec.Struct, frozen=True):
+    """What must be known of a run after a restart. Its environment is never written down."""
+
+    owner: str
+    program: str
+    cwd: str | None
+    image: str | None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status"
+
+    @property
+    def alive(self) -> Path:
+        return self.path / "alive"
+
+    @property
+    def identity(self) -> Path:
+        return self.path / "identity"
+
+    @property
+    def hosts(self) -> Path:
+        return self.path / "hosts"
+
+    def _read(self, name: str) -> bytes:
+        with suppress(FileNotFoundError):
+            return (self.path / name).read_bytes()
+        return b""
+
+    def prepare(self, launch: Launch) -> None:
+        program = launch.command[0] if launch.command else ""
+        facts = Facts(launch.owner, program, launch.cwd, launch.image)
+        (self.path / "facts.json").write_bytes(msgspec.json.encode(facts))
+        os.mkfifo(self.alive, 0o600)
+
+    def facts(self) -> Facts | None:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(self._read("facts.json"), type=Facts)
+        return None
+
+    def said(self) -> dict[str, str]:
+        """The wrapper's lines: `exit CODE`, `error WHAT` and `clean`."""
+        lines = self._read("status").decode(errors="replace").splitlines()
+        return {word: rest for word, _, rest in (line.partition(" ") for line in lines)}
+
+    def wrapper(self) -> tuple[int, bool]:
+        """Its pid, and whether it still runs. The pid is 0 after a reboot, or once reused."""
+        identity = self._read("identity").decode()
+        if not identity.endswith(boot_id()):
+            return 0, False
+        pid = int(identity.split()[0])
+        now = process_identity(pid)
+        return (pid, now is not None) if now in (None, identity) else (0, False)
+
+    @property
+    def is_from_this_boot(self) -> bool:
+        return self._read("identity").decode().endswith(boot_id())
+
+    def outcome(self) -> Outcome | None:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(self._read("outcome.json"), type=Outcome)
+        return None
+
+    def set_outcome(self, outcome: Outcome) -> None:
+        (self.path / "outcome.json").write_bytes(msgspec.json.encode(outcome))
+
+    def read_output(self, offset: int, most: int) -> tuple[int, bytes]:
+        """From `offset`, or from the oldest byte after it that the cap has left."""
+        try:
+            with self.output.open("rb", buffering=0) as file:
+                offset = file.seek(offset, os.SEEK_DATA)
+                return offset, file.read(most)
+        except OSError:
+            return offset, b""
+
+    def last_output_line(self) -> str:
+        with suppress(OSError):
+            _, tail = self.read_output(max(0, self.output.stat().st_size - 500), 500)
+            return tail.decode(errors="replace").strip().rpartition("\n")[2]
+        return ""
+
+    def cap_output(self, cap_bytes: int) -> None:
+        """Punch a hole where the oldest output was: offsets stay true, and the task writes on."""
+        with suppress(OSError):
+            facts = self.output.stat()
+            excess = (facts.st_size - cap_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+            if excess > 0 and facts.st_blocks * 512 > cap_bytes + mmap.PAGESIZE:
+                with self.output.open("r+b") as file, mmap.mmap(file.fileno(), excess) as oldest:
+                    oldest.madvise(mmap.MADV_REMOVE)
+
+
+class RunStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._active, self._ended = root / "active", root / "ended"
+        for folder in (root, self._active, self._ended):
+            make_private(folder)
+
+    def instance(self) -> str:
+        """Names this folder to the daemon: only an agent that has it knows what was started."""
+        path = self._root / "instance"
+        if not path.exists():
+            write_private(path, secrets.token_hex(8).encode())
+        return path.read_text()
+
+    def active(self, key: RunKey) -> RunFolder:
+        return RunFolder(self._active / key.folder_name)
+
+    def active_keys(self) -> list[RunKey]:
+        return [RunKey.of_folder(path.name) for path in self._active.glob("*+*+*+*")]
+
+    def find(self, key: RunKey) -> RunFolder | None:
+        paths = (parent / key.folder_name for parent in (self._active, self._ended))
+        return next((RunFolder(path) for path in paths if path.is_dir()), None)
+
+    def note_starts(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            folder = self.active(launch.key)
+            folder.path.mkdir(mode=0o700)
+            folder.prepare(launch)
+        sync_folder(self._active)
+
+    def retire(self, key: RunKey) -> None:
+        with suppress(OSError):
+            self.active(key).path.rename(self._ended / key.folder_name)
+
+    def retired_outcome(self, key: RunKey) -> Outcome | None:
+        folder = self.find(key)
+        return (folder.outcome() or LOST) if folder else None
+
+    def prune(self) -> None:
+        """Delete the oldest ended runs, beyond the limits on their age, size and count."""
+        paths = sorted(self._ended.iterdir(), key=lambda path: -path.stat().st_mtime)
+        size, oldest_s = 0, time.time() - ENDED_KEPT_S
+        for count, path in enumerate(paths):
+            with suppress(FileNotFoundError):
+                size += RunFolder(path).output.stat().st_blocks * 512
+            if (
+                count >= ENDED_KEPT_RUNS
+                or size > ENDED_KEPT_BYTES
+                or path.stat().st_mtime < oldest_s
+            ):
+                shutil.rmtree(path, ignore_errors=True)
