@@ -1,0 +1,3 @@
+from gangd.cli.main import main
+
+main()

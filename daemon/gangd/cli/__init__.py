@@ -1,0 +1,1 @@
+"""Argument parsing and rendering. Each command imports only what it needs, to start quickly."""

@@ -1,0 +1,84 @@
+"""The `gangd` command."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from gangd import VERSION
+from gangd.cli.render import printable
+from gangd_schemas.errors import GangdError, quoted, suggestion
+
+_SECTIONS = {
+    "Run a cluster": {
+        "demo": "demo",
+        "up": "local",
+        "serve": "services",
+        "agent": "services",
+        "launcher": "services",
+        "init": "setup",
+        "enroll": "setup",
+    },
+    "Run work": {
+        "run": "run",
+        "logs": "run",
+        **dict.fromkeys(("submit", "ungate", "update", "cancel"), "send"),
+    },
+    "Look": {
+        **dict.fromkeys(("jobs", "nodes", "queues"), "listings"),
+        "describe": "describe",
+        "why": "describe",
+        "events": "events",
+    },
+    "Replay and simulate": {
+        **dict.fromkeys(("replay", "report", "export"), "replay"),
+        **dict.fromkeys(("simulate", "check"), "simulate"),
+    },
+    "Look after it": {
+        **dict.fromkeys(("cordon", "drain", "uncordon"), "send"),
+        "doctor": "doctor",
+        **dict.fromkeys(("backup", "restore", "compact"), "upkeep"),
+        "completion": "setup",
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"there is no command {quoted(cmd_name)}{suggestion(cmd_name, _MODULES)}")
+        command: click.Command = getattr(
+            importlib.import_module(f"gangd.cli.{_MODULES[cmd_name]}"), cmd_name
+        )
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{n:10}", c.get_short_help_str(70)) for n, c in commands.items() if c]
+                )
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION)
+def gangd() -> None:
+    """A gang scheduler for clusters without Kubernetes."""
+
+
+def main() -> None:
+    # NumPy would start a BLAS thread for each core, and gangd multiplies no matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        gangd(prog_name="gangd")
+    except (GangdError, OSError) as error:
+        click.echo(f"gangd: {printable(str(error))}", err=True)
+        sys.exit(1)

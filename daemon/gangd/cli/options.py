@@ -1,0 +1,160 @@
+"""The options that say which cluster a command is about."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import platformdirs
+from msgspec.structs import replace
+
+from gangd.mqtt.broker import CREDENTIALS_FILE, Broker
+from gangd_eventstore.folder import is_locked
+from gangd_schemas.errors import GangdError, quoted
+from gangd_schemas.quantities import parse_duration_ms
+
+T = TypeVar("T")
+Command = Callable[..., Any]
+FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+config_option = click.option("--config", type=FILE, help="A scheduler config.")
+_data = click.option(
+    "--data", type=FOLDER, envvar="GANGD_DATA", show_envvar=True, help="The data folder."
+)
+_BROKER_OPTIONS = (
+    _data,
+    click.option(
+        "--broker",
+        "urls",
+        multiple=True,
+        metavar="URL",
+        envvar="GANGD_BROKER",
+        show_envvar=True,
+        help="mqtt:// or mqtts://. Give several to fail over.",
+    ),
+    click.option(
+        "--credentials",
+        type=FILE,
+        envvar="GANGD_CREDENTIALS",
+        show_envvar=True,
+        help="A file from `gangd enroll`.",
+    ),
+    click.option("--ca", type=FILE, envvar="GANGD_CA", help="The broker's CA certificate."),
+    click.option("--prefix", envvar="GANGD_PREFIX", help="The topics' prefix.  [default: gangd]"),
+    click.option(
+        "--insecure",
+        is_flag=True,
+        envvar="GANGD_INSECURE",
+        help="Allow plain text beyond loopback, and anonymous brokers.",
+    ),
+)
+
+
+def default_data() -> Path:
+    return platformdirs.user_data_path("gangd")
+
+
+@dataclass
+class Place:
+    given_data: Path | None
+    urls: tuple[str, ...]
+    credentials: Path | None
+    ca: Path | None
+    prefix: str | None
+    insecure: bool
+
+    @property
+    def data(self) -> Path:
+        return self.given_data or default_data()
+
+    def credentials_file(self, *, implied: bool = True) -> Path | None:
+        """The one named; else that of a running `gangd up`; else the user's own."""
+        if self.credentials or not implied:
+            return self.credentials
+        found = [self.data / CREDENTIALS_FILE] if is_locked(self.data) else []
+        if not self.given_data:
+            found.append(platformdirs.user_config_path("gangd") / CREDENTIALS_FILE)
+        addresses = set(Broker(()).at(*self.urls).addresses)
+        # A password is never offered to a broker other than its own.
+        usable = (
+            p for p in found if p.is_file() and addresses <= set(Broker.from_file(p).addresses)
+        )
+        return next(usable, None)
+
+    def find_broker(self, *, implied: bool = True) -> Broker | None:
+        path = self.credentials_file(implied=implied)
+        broker = Broker.from_file(path) if path else Broker(())
+        broker = broker.at(*self.urls or broker.urls)
+        ca = self.ca.read_text("utf-8-sig") if self.ca else broker.ca
+        insecure = self.insecure or broker.insecure
+        broker = replace(broker, ca=ca, prefix=self.prefix or broker.prefix, insecure=insecure)
+        return broker if broker.urls else None
+
+    def broker(self, *, implied: bool = True) -> Broker:
+        if broker := self.find_broker(implied=implied):
+            return broker
+        up = f"no `gangd up` is running in {self.data}; start one, or " if implied else ""
+        raise GangdError(f"{up}name the broker with --broker or --credentials")
+
+
+def _hide_passwords() -> None:
+    hidden = [re.sub(r"(?<=://)([^:/@]*):[^/]*@", r"\1@", word) for word in sys.argv]
+    if hidden != sys.argv:
+        os.environ["SPT_NOENV"] = "1"
+        from setproctitle import setproctitle
+
+        setproctitle(" ".join(hidden))
+
+
+def with_place(command: Command) -> Command:
+    """Adds the options, and passes them as `place`."""
+
+    @functools.wraps(command)
+    def placed(data: Path | None, urls: tuple[str, ...], **given: Any) -> Any:
+        _hide_passwords()
+        urls = tuple(url for text in urls for url in re.split(r",\s*(?=\w+://)", text.strip(",")))
+        settings = [given.pop(name) for name in ("credentials", "ca", "prefix", "insecure")]
+        return command(place=Place(data, urls, *settings), **given)
+
+    for option in reversed(_BROKER_OPTIONS):
+        option(placed)
+    return placed
+
+
+def with_data(command: Command) -> Command:
+    @functools.wraps(command)
+    def located(data: Path | None, **given: Any) -> Any:
+        return command(data=data or default_data(), **given)
+
+    return _data(located)
+
+
+def run_async(main: Coroutine[Any, Any, T]) -> T:
+    import uvloop
+
+    return uvloop.run(main)
+
+
+def pairs(option: str, given: Iterable[str]) -> dict[str, str]:
+    """From `a=1,b=2`, given once or several times."""
+    found = {}
+    for pair in (part for text in given for part in text.split(",") if part.strip()):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise GangdError(f"{option}: {quoted(pair)} is not NAME=VALUE")
+        found[name.strip()] = value.strip()
+    return found
+
+
+def seconds(option: str, text: str) -> float:
+    try:
+        return parse_duration_ms(text) / 1000
+    except ValueError as error:
+        raise GangdError(f"{option}: {error}") from None

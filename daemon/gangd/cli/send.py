@@ -1,0 +1,123 @@
+"""The commands that send events."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gangd.cli.options import FILE, Place, json_option, with_place
+from gangd.cli.render import notify, print_json
+from gangd.cli.sources import complete_job, complete_node, with_client
+from gangd.mqtt.client import Client
+from gangd_schemas import events
+from gangd_schemas.codec import encode, job_of
+from gangd_schemas.events import Event
+from gangd_schemas.queries import JobRead, Reply
+from gangd_schemas.views import JobView
+
+
+def _report(
+    sent: Sequence[Event],
+    replies: Sequence[Reply],
+    places: Sequence[str] = (),
+    as_json: bool = False,
+) -> None:
+    if as_json:
+        print_json(replies)
+    for position, (event, reply) in enumerate(zip(sent, replies, strict=True)):
+        if reply.error:
+            notify(f"{places[position]}: {reply.error.message}" if places else reply.error.message)
+        elif not as_json:
+            click.echo(
+                f"{event.type} {job_of(event) or getattr(event, 'name', '')} (seq {reply.seq})"
+            )
+    if any(reply.error for reply in replies):
+        sys.exit(1)
+
+
+async def pinned(client: Client, job: str) -> dict[str, Any]:
+    """The fields that keep a late message from hitting a later job of this name."""
+    view: JobView | None = await client.query(JobRead(job), JobView | None)  # type: ignore[arg-type]
+    return {"job": job, "submitted": view and view.submitted, "epoch": client.status.epoch}
+
+
+def _send_about(place: Place, jobs: Sequence[str], make: Callable[..., Event]) -> None:
+    async def send(client: Client) -> None:
+        sent = [make(**await pinned(client, job)) for job in jobs]
+        _report(sent, await client.send_all(sent))
+
+    with_client(place.broker(), send)
+
+
+def _send(place: Place, sent: Sequence[Event]) -> list[Reply]:
+    return with_client(place.broker(), lambda client: client.send_all(sent))
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=FILE)
+@click.option("--dry-run", is_flag=True, help="Print the events as JSON Lines, and send nothing.")
+@json_option
+@with_place
+def submit(place: Place, files: tuple[Path, ...], dry_run: bool, as_json: bool) -> None:
+    """Send events or Volcano manifests from YAML, JSON or JSON Lines.
+
+    A FILE of - is standard input. If any file has a fault, nothing is sent.
+    """
+    from gangd.manifests.event_files import read_events
+
+    found = read_events(files, notify)
+    sent = [event for _, event in found]
+    if dry_run:
+        sys.stdout.buffer.writelines(encode(event) + b"\n" for event in sent)
+    else:
+        _report(sent, _send(place, sent), [where for where, _ in found], as_json)
+
+
+@click.command()
+@click.argument("job", shell_complete=complete_job)
+@click.argument("gate")
+@click.option("--task", "tasks", multiple=True, help="Only from this task. May be repeated.")
+@with_place
+def ungate(place: Place, job: str, gate: str, tasks: tuple[str, ...]) -> None:
+    """Remove a scheduling gate from a job."""
+    _send_about(place, [job], lambda **about: events.GateRemoved(gate, tasks or None, **about))
+
+
+@click.command()
+@click.argument("job", shell_complete=complete_job)
+@click.option("--priority", type=int, help="Higher goes first.")
+@click.option("--time-limit", metavar="DURATION", help="Such as 90m or 1h30m.")
+@with_place
+def update(place: Place, job: str, priority: int | None, time_limit: str | None) -> None:
+    """Change a job's priority or time limit."""
+    _send_about(place, [job], lambda **about: events.JobUpdated(priority, time_limit, **about))
+
+
+@click.command()
+@click.argument("jobs", nargs=-1, required=True, shell_complete=complete_job)
+@with_place
+def cancel(place: Place, jobs: tuple[str, ...]) -> None:
+    """Stop jobs for good."""
+    _send_about(place, jobs, events.JobCancelled)
+
+
+def _node_command(name: str, about: str, make: Callable[[str], Event]) -> click.Command:
+    @click.command(name, help=about)
+    @click.argument("nodes", nargs=-1, required=True, shell_complete=complete_node)
+    @with_place
+    def command(place: Place, nodes: tuple[str, ...]) -> None:
+        sent = [make(node) for node in nodes]
+        _report(sent, _send(place, sent))
+
+    return command
+
+
+cordon = _node_command("cordon", "Keep new tasks off nodes.", events.NodeCordoned)
+uncordon = _node_command("uncordon", "Let nodes take tasks again.", events.NodeUncordoned)
+drain = _node_command(
+    "drain",
+    "Cordon nodes, and requeue their tasks.",
+    lambda node: events.NodeCordoned(node, drain=True),
+)

@@ -1,0 +1,130 @@
+"""`serve`, `agent` and `launcher`: the long-running parts of a cluster."""
+
+import logging
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gangd.cli.options import Place, config_option, pairs, run_async, seconds, with_data, with_place
+from gangd.systemd import log_to_stderr
+from gangd_eventstore.folder import locked
+from gangd_schemas.errors import GangdError, quoted
+from gangd_schemas.events import Taint
+from gangd_schemas.names import NODE_PREFIX
+from gangd_schemas.quantities import UNIT, parse_quantity
+
+_EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
+
+metrics_option = click.option(
+    "--metrics-port",
+    type=click.IntRange(1, 65535),
+    envvar="GANGD_METRICS_PORT",
+    help="Serve /metrics and /healthz on this port of 127.0.0.1.",
+)
+resources_option = click.option(
+    "--resources",
+    multiple=True,
+    metavar="cpu=4,gpu=2",
+    help="Offer these instead of what is found.",
+)
+_run_as_option = click.option(
+    "--run-as",
+    metavar="ACCOUNT",
+    envvar="GANGD_RUN_AS",
+    help="As root: the account for owners who have none here.  [default: nobody]",
+)
+
+
+@click.command()
+@config_option
+@metrics_option
+@with_place
+def serve(place: Place, config: Path | None, metrics_port: int | None) -> None:
+    """Run the daemon, on any MQTT broker. SIGHUP reloads the config."""
+    from gangd.server.process import serve as serve_forever
+    from gangd.waiting import on_termination
+
+    async def main() -> None:
+        await serve_forever(place.data, broker, config, on_termination(), metrics_port)
+
+    broker = place.broker(implied=False)
+    log_to_stderr()
+    with locked(place.data):
+        run_async(main())
+
+
+def _taint(text: str) -> Taint:
+    head, _, effect = text.partition(":")
+    key, _, value = head.partition("=")
+    if effect not in ("", *_EFFECTS):
+        raise GangdError(f"--taint: {quoted(effect)} is not one of {', '.join(_EFFECTS)}")
+    return Taint(key, effect or "NoSchedule", value)  # type: ignore[arg-type]
+
+
+def _bytes(option: str, text: str) -> int:
+    try:
+        return parse_quantity(text) // UNIT
+    except ValueError as error:
+        raise GangdError(f"{option}: {error}") from None
+
+
+@click.command()
+@click.option("--name", help="The node's name.  [default: the login's, or the short hostname]")
+@resources_option
+@click.option(
+    "--label", "--labels", "labels", multiple=True, metavar="KEY=VALUE", help="For selectors."
+)
+@click.option(
+    "--taint", "taints", multiple=True, metavar="KEY[=VALUE][:EFFECT]", help="Keeps tasks off."
+)
+@click.option("--address", help="How other nodes reach this one.  [default: as the broker does]")
+@click.option("--lease", default="15s", show_default=True, help="No new tasks after this silence.")
+@click.option("--lost-after", metavar="DURATION|never", help="Requeue after this.  [default: 2m]")
+@click.option("--grace", default="10s", show_default=True, help="From SIGTERM to SIGKILL.")
+@click.option("--output-cap", default="256Mi", show_default=True, help="Output kept for each task.")
+@_run_as_option
+@click.option(
+    "--launcher", "uses_launcher", is_flag=True, help="Start tasks through `gangd launcher`."
+)
+@click.option("--child", "is_child", is_flag=True, hidden=True)
+@with_place
+def agent(place: Place, name: str | None, grace: str, output_cap: str, **given: Any) -> None:
+    """Run the tasks that are bound to this machine."""
+    from gangd.agent.discovery import short_hostname
+    from gangd.agent.process import AgentSettings, run_agent
+
+    broker, credentials = place.broker(), place.credentials_file()
+    if credentials and os.geteuid() == 0 and not broker.insecure:
+        facts = credentials.stat()
+        if (
+            facts.st_uid != 0
+            or facts.st_mode & stat.S_IROTH
+            or (facts.st_gid and facts.st_mode & stat.S_IRGRP)
+        ):
+            raise GangdError(f"tasks could read {credentials}; give it to root, with chmod 600")
+    if name is None and broker.login and broker.login.startswith(NODE_PREFIX):
+        name = broker.login.removeprefix(NODE_PREFIX)
+    given |= {kind: pairs(f"--{kind}", given[kind]) for kind in ("resources", "labels")}
+    given["taints"] = [_taint(text) for text in given["taints"]]
+    settings = AgentSettings(
+        name or short_hostname(),
+        grace_s=seconds("--grace", grace),
+        output_cap_bytes=_bytes("--output-cap", output_cap),
+        **given,
+    )
+    log_to_stderr(logging.WARNING if settings.is_child else logging.INFO)
+    run_async(run_agent(place.data, broker, settings))
+
+
+@click.command()
+@_run_as_option
+@with_data
+def launcher(data: Path, run_as: str | None) -> None:
+    """Start tasks for `agent --launcher`, in a systemd unit of their own."""
+    from gangd.agent.process import run_launcher
+
+    log_to_stderr()
+    run_async(run_launcher(data, run_as))

@@ -1,0 +1,99 @@
+"""Where a command that only looks gets its answers: the daemon, or the data folder."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import click
+
+from gangd.cli.options import Place, run_async
+from gangd.cli.render import is_virtual, notify, wall_ms
+from gangd.mqtt.broker import CREDENTIALS_FILE, Broker
+from gangd.mqtt.client import Client, NoAnswerError
+from gangd_eventstore.folder import LOG_FILE
+from gangd_schemas.errors import GangdError
+from gangd_schemas.queries import JobsRead, Listing, NodesRead
+
+if TYPE_CHECKING:
+    from gangd.cluster.state import Cluster
+    from gangd_eventstore.reader import LogReader
+
+T = TypeVar("T")
+PATIENCE_S = 15.0
+_PATIENCE_WITH_LOG_S = 3.0
+
+at_option = click.option("--at", metavar="SEQ|TIME", help="As of this point in the log.")
+
+
+class Moment(NamedTuple):
+    reader: "LogReader"
+    cluster: "Cluster"
+    now_ms: int
+
+
+def with_client(
+    broker: Broker, use: Callable[[Client], Awaitable[T]], timeout_s: float | None = PATIENCE_S
+) -> T:
+    async def connected() -> T:
+        async with Client(broker, timeout_s=timeout_s) as client:
+            return await use(client)
+
+    # The link's warnings about retrying would only repeat the error that follows.
+    logging.getLogger("gangd").setLevel(logging.ERROR)
+    return run_async(connected())
+
+
+def look(
+    place: Place,
+    at: str | None,
+    live: Callable[[Client], Awaitable[T]],
+    logged: Callable[[Moment], T],
+    *,
+    prefer_log: bool = False,
+) -> tuple[T, int]:
+    """The answer, and the time that it is as of."""
+    broker, has_log = place.find_broker(), (place.data / LOG_FILE).exists()
+    is_its_log = has_log and (
+        place.given_data or place.credentials_file() == place.data / CREDENTIALS_FILE
+    )
+    if at is None and broker and not (prefer_log and is_its_log):
+        try:
+            return with_client(
+                broker, live, _PATIENCE_WITH_LOG_S if is_its_log else PATIENCE_S
+            ), wall_ms()
+        except NoAnswerError as error:
+            if not is_its_log:
+                raise
+            notify(f"{error}; reading the log in {place.data} instead")
+    if not has_log:
+        way = "--at reads a data folder" if at else "start `gangd up`, or name a broker"
+        raise GangdError(f"there is no log in {place.data}; {way}, or give the right --data")
+    from gangd.cli.times import resolve
+    from gangd.history.log import load_state
+    from gangd_eventstore.reader import LogReader
+
+    with LogReader(place.data) as reader:
+        seq, now_ms = resolve(reader, at) if at else (None, None)
+        cluster = load_state(reader, seq)
+        if now_ms is None:
+            now_ms = (
+                cluster.time_ms if is_virtual(cluster.time_ms) else max(cluster.time_ms, wall_ms())
+            )
+        return logged(Moment(reader, cluster, now_ms)), now_ms
+
+
+def _completer(kind: type[Listing]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    def complete(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
+        given = [ctx.params.get(name) for name in ("credentials", "ca", "prefix", "insecure")]
+        place = Place(ctx.params.get("data"), ctx.params.get("urls") or (), *given)  # type: ignore[arg-type]
+        query = kind(after=typed[:-1])
+        try:
+            rows = with_client(place.broker(), lambda c: c.query(query, list[dict[str, object]]), 1)
+        except GangdError:
+            return []
+        return [name for row in rows if (name := str(row["name"])).startswith(typed)]
+
+    return complete
+
+
+complete_job, complete_node = _completer(JobsRead), _completer(NodesRead)
