@@ -1,0 +1,156 @@
+"""`init`, `enroll` and `completion`."""
+
+import os
+import pwd
+import shlex
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from gangd.cli.options import FILE, FOLDER
+from gangd.cli.render import notify
+from gangd_eventstore.folder import write_private
+from gangd_schemas.errors import GangdError
+
+_KINDS = ("node", "user", "gate", "watch", "admin", "daemon")
+_DESTINATIONS = {
+    "node": "/etc/gangd-node.json on that machine, for root alone",
+    "user": "~/.config/gangd/credentials.json on their machine",
+}
+
+_folder_option = click.option(
+    "--folder",
+    type=FOLDER,
+    default="/etc/gangd",
+    show_default=True,
+    envvar="GANGD_FOLDER",
+    show_envvar=True,
+    help="Holds the CA and the broker's files.",
+)
+
+
+@click.command()
+@click.option(
+    "--host",
+    "hosts",
+    multiple=True,
+    help="A name or address by which all machines reach this one.  [default: its hostname]",
+)
+@click.option("--port", type=click.IntRange(1, 65535), help="The broker's.  [default: 8883]")
+@click.option("--listen", metavar="ADDRESS", help="Only on this address.  [default: on all]")
+@click.option("--prefix", help="The topics' prefix.  [default: gangd]")
+@click.option(
+    "--broker-account",
+    "account",
+    metavar="ACCOUNT",
+    help="Runs the broker.  [default: mosquitto for root, else you]",
+)
+@click.option("--renew", is_flag=True, help="Write it all again, keeping the CA and the logins.")
+@_folder_option
+def init(folder: Path, renew: bool, **options: Any) -> None:
+    """Write the broker's config, ACL and certificates for a real cluster."""
+    from gangd.enrolment.site import Settings, Site
+
+    if renew:
+        before = Site.open(folder).settings
+    elif Site.exists(folder):
+        raise GangdError(f"{folder} already holds a cluster; --renew keeps its CA and its logins")
+    else:
+        account = pwd.getpwuid(os.geteuid()).pw_name if os.geteuid() else "mosquitto"
+        before = Settings((socket.gethostname(),), account)
+    now = replace(before, **{name: value for name, value in options.items() if value})
+    site = Site(folder, now)
+    site.write()
+    if renew:
+        click.echo(f"Renewed {site.folder}. Restart the broker.")
+        if before.hosts[0] not in now.hosts or (before.port, before.prefix) != (
+            now.port,
+            now.prefix,
+        ):
+            notify("files that were enrolled earlier hold the old address or prefix; replace them")
+        return
+
+    def path(name: object) -> str:
+        return shlex.quote(str(site.folder / str(name)))
+
+    click.echo(
+        f"Wrote {site.folder}, for a broker on {now.hosts[0]}, port {now.port}.\n"
+        "Start the units gangd-broker and gangd, or by hand:\n"
+        f"  mosquitto -c {path(site.broker_config)}\n"
+        f"  gangd serve --credentials {path('daemon.json')}\n"
+        "Then check it, and add machines and users with `gangd enroll`:\n"
+        f"  gangd doctor --credentials {path('admin.json')}"
+    )
+
+
+@click.command()
+@click.argument("kind", required=False, type=click.Choice(_KINDS))
+@click.argument("name", required=False)
+@click.option("-o", "--out", type=FILE, help="Or - for standard output.  [default: LOGIN.json]")
+@click.option("--replace", "replaces", is_flag=True, help="Revoke its earlier file.")
+@click.option("--revoke", is_flag=True, help="Cut this login off.")
+@_folder_option
+def enroll(
+    folder: Path, kind: str | None, name: str | None, out: Path | None, replaces: bool, revoke: bool
+) -> None:
+    """Issue or revoke a credentials file. Alone, it lists the logins.
+
+    A `gate` may remove the gate NAME from any job. A `watch` may only read.
+    """
+    from gangd.enrolment.mosquitto import reload
+    from gangd.enrolment.site import Site, login_of
+
+    if revoke and (out or replaces):
+        raise click.UsageError("--revoke issues no file, so it takes no --out or --replace")
+    if kind is None and (revoke or out or replaces):
+        raise click.UsageError("say whom, as in: gangd enroll user alice")
+    site = Site.open(folder)
+    if kind is None:
+        click.echo("\n".join(site.logins()))
+        return
+    login = login_of(kind, name)
+    target = out or (Path(f"{login}.json") if name else site.folder / f"{kind}.json")
+
+    def deliver(credentials: bytes) -> None:
+        if str(target) == "-":
+            sys.stdout.buffer.write(credentials)
+            sys.stdout.buffer.flush()
+            return
+        if os.path.lexists(target) and not (replaces and target.is_file()):
+            raise GangdError(f"{target} already exists; remove it, or give another --out")
+        if not target.parent.is_dir():
+            raise GangdError(f"--out: there is no folder {target.parent}")
+        write_private(target, credentials)
+        advice = f"; move it to {_DESTINATIONS[kind]}" if kind in _DESTINATIONS else ""
+        click.echo(f"Wrote {target}{advice}.")
+
+    if revoke:
+        site.revoke(login)
+    else:
+        site.enroll(login, deliver, replace=replaces)
+    if not reload(site.broker_config):
+        notify(
+            f"no Mosquitto is running on {site.broker_config}; "
+            "the change takes effect only when the broker starts or reloads"
+        )
+    elif revoke:
+        click.echo(f"Revoked {login}. The broker drops its connections.")
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(("bash", "zsh", "fish")))
+def completion(shell: str) -> None:
+    """Print the script that completes commands, jobs and nodes.
+
+    For bash, put this in ~/.bashrc: eval "$(gangd completion bash)"
+    """
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer
+    root = click.get_current_context().find_root().command
+    click.echo(completer(root, {}, "gangd", "_GANGD_COMPLETE").source())

@@ -1,0 +1,1 @@
+"""Setting a real cluster up, and checking the result."""

@@ -1,0 +1,225 @@
+"""What `gangd doctor` checks. Each finding that is not well says how to mend it."""
+
+import asyncio
+import secrets
+import shutil
+import ssl
+import stat
+import statistics
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from gangd.mqtt.broker import Address, Broker
+from gangd.mqtt.client import Client
+from gangd.mqtt.link import MqttLink, Outgoing, admits_anonymous
+from gangd_eventstore.folder import LOG_FILE
+from gangd_eventstore.reader import LogReader
+from gangd_schemas.errors import GangdError
+from gangd_schemas.names import DAEMON_LOGIN
+from gangd_schemas.queries import NodesRead
+from gangd_schemas.views import NodeView
+
+_PATIENCE_S = 5
+_TRIPS = 9
+_SLOW_TRIP_MS = 30
+_RENEW_WITHIN_DAYS = 60
+_LOW_DISK_BYTES, _FULL_DISK_BYTES = 2**30, 64 * 2**20
+_USE_OUR_ACL = "give the broker the ACL that `gangd init` writes (acl_file), and reload it"
+
+
+class Finding(msgspec.Struct, frozen=True, omit_defaults=True):
+    subject: str
+    verdict: Literal["ok", "warning", "problem"]
+    detail: str
+    remedy: str | None = None
+
+
+def check_credentials(path: Path | None, broker: Broker) -> Finding:
+    who = f"the login {broker.login}" if broker.login else "no login"
+    if path is None:
+        return Finding("credentials", "ok", f"{who}, and no credentials file")
+    if path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        return Finding("credentials", "problem", f"others can read {path}", f"chmod 600 {path}")
+    return Finding("credentials", "ok", f"{who}, from {path}")
+
+
+async def _check_connection(broker: Broker, address: Address) -> Finding:
+    try:
+        async with asyncio.timeout(_PATIENCE_S):
+            _, writer = await asyncio.open_connection(
+                address.host, address.port, ssl=broker.tls_context() if address.tls else None
+            )
+    except ssl.SSLCertVerificationError as error:
+        remedy = (
+            "check this machine's clock, and use a file from this cluster's `gangd enroll`; "
+            f"if the name is new, run `gangd init --renew --host {address.host}` on the broker's"
+        )
+        return Finding("broker", "problem", f"{address}: {error.verify_message}", remedy)
+    except OSError as error:
+        remedy = "start the broker, and check the address, the scheme and any firewall between"
+        cause = error.strerror or str(error) or "no answer"
+        return Finding("broker", "problem", f"{address} is out of reach: {cause}", remedy)
+    certificate = writer.get_extra_info("peercert")
+    writer.close()
+    if certificate:
+        days = int(ssl.cert_time_to_seconds(certificate["notAfter"]) - time.time()) // 86_400
+        detail = f"{address} answers; its certificate is good for {days} more days"
+        if days < _RENEW_WITHIN_DAYS:
+            return Finding("broker", "warning", detail, "gangd init --renew; restart the broker")
+        return Finding("broker", "ok", detail)
+    if address.is_loopback:
+        return Finding("broker", "ok", f"{address} answers")
+    detail = f"{address} carries passwords and commands in plain text"
+    remedy = "use mqtts://, which `gangd init` sets up"
+    return Finding("broker", "warning" if broker.insecure else "problem", detail, remedy)
+
+
+async def _check_anonymous(broker: Broker, address: Address) -> Finding:
+    try:
+        if not await admits_anonymous(broker, address):
+            return Finding("anonymous", "ok", f"{address} refuses clients without a login")
+    except GangdError as error:
+        remedy = "check that the port is an MQTT listener, and whether it needs mqtts://"
+        return Finding("anonymous", "problem", f"{address} does not speak MQTT: {error}", remedy)
+    detail = f"{address} admits anonymous clients, who could run commands on every node"
+    return Finding("anonymous", "problem", detail, "set `allow_anonymous false`; see `gangd init`")
+
+
+async def check_cluster(broker: Broker, *, has_one_user: bool) -> AsyncIterator[Finding]:
+    """Stops where a finding would make the later ones fail too."""
+    reached = []
+    for address in broker.addresses:
+        yield (finding := await _check_connection(broker, address))
+        if finding.verdict != "problem":
+            reached.append(address)
+            yield await _check_anonymous(broker, address)
+    if reached:
+        async for finding in _check_daemon(broker.at(*map(str, reached)), has_one_user):
+            yield finding
+
+
+async def _check_daemon(broker: Broker, has_one_user: bool) -> AsyncIterator[Finding]:
+    link, topics = MqttLink(broker), broker.topics
+    client = Client(broker, timeout_s=_PATIENCE_S, link=link)
+    # Nobody has this name, so the probes disturb no one.
+    stranger, overheard = f"watch-doctor-{secrets.token_hex(4)}", set[str]()
+    probes = {
+        topics.reply(stranger): "send as another sender",
+        topics.inbox(stranger): "read others' submissions",
+        topics.node(stranger): "tell nodes what to run",
+    }
+    for topic, right in probes.items():
+        client.listen(topic, lambda _, right=right: overheard.add(right))  # type: ignore[misc]
+    async with client:
+        try:
+            nodes = await client.listing(NodesRead, NodeView)
+            for topic in (topics.inbox(stranger), topics.node(stranger)):
+                link.publish(Outgoing(topic, b'{"id": 1, "type": "queues.read"}'))
+            # These queue behind the probes, so whatever those bring about has arrived by the end.
+            trips_ms = [await _trip_ms(client) for _ in range(_TRIPS)]
+        except GangdError as error:
+            yield _why_unanswered(client, error)
+            return
+    if client.status.problem:
+        yield Finding("daemon", "problem", client.status.problem, "see the daemon's own log")
+    elif not client.status.online:
+        yield Finding("daemon", "problem", f"{topics.status} cannot be read", _USE_OUR_ACL)
+    else:
+        yield Finding("daemon", "ok", f"online under the prefix {topics.prefix!r}")
+    yield _check_acl(broker, sorted(overheard), has_one_user)
+    yield _check_trips(trips_ms)
+    for finding in _check_nodes(nodes):
+        yield finding
+
+
+async def _trip_ms(client: Client) -> float:
+    started_s = time.perf_counter()
+    await client.query(NodesRead(limit=1), list[NodeView])
+    return (time.perf_counter() - started_s) * 1000
+
+
+def _why_unanswered(client: Client, error: GangdError) -> Finding:
+    if not client.connected:
+        remedy = "get a new file from `gangd enroll --replace`; the old one may have been revoked"
+        return Finding("login", "problem", str(error), remedy)
+    if client.status.online:
+        return Finding("acl", "problem", str(error), _USE_OUR_ACL)
+    return Finding("daemon", "problem", str(error), "start `gangd serve`, or check --prefix")
+
+
+def _check_acl(broker: Broker, rights: Sequence[str], has_one_user: bool) -> Finding:
+    if has_one_user:
+        return Finding("acl", "ok", "not needed: the broker of `gangd up` has one login")
+    if broker.login == DAEMON_LOGIN:
+        detail = "not checked: the daemon's login may use every topic"
+        return Finding("acl", "warning", detail, "run this again with another credentials file")
+    if rights:
+        who = broker.login or "anyone"
+        return Finding("acl", "problem", f"{who} can {', '.join(rights)}", _USE_OUR_ACL)
+    return Finding("acl", "ok", "nothing that was sent to others' topics came through")
+
+
+def _check_trips(trips_ms: Sequence[float]) -> Finding:
+    detail = f"{statistics.median(trips_ms):.1f} ms to the daemon and back"
+    # A busy machine delays some trips; a delayed acknowledgement, most.
+    if statistics.median(trips_ms) < _SLOW_TRIP_MS:
+        return Finding("round trip", "ok", detail)
+    remedy = "set `set_tcp_nodelay true` in Mosquitto's config, unless the link itself is slow"
+    return Finding("round trip", "warning", detail, remedy)
+
+
+def _check_nodes(nodes: Sequence[NodeView]) -> Iterator[Finding]:
+    def names(found: Sequence[NodeView]) -> str:
+        rest = f" and {len(found) - 5} more" if len(found) > 5 else ""
+        return ", ".join(node.name for node in found[:5]) + rest
+
+    agents = [node for node in nodes if node.leased]
+    if not nodes:
+        yield Finding("nodes", "warning", "none has joined", "start `gangd agent` on a machine")
+    elif quiet := [node for node in nodes if node.status in ("Silent", "Lost")]:
+        remedy = "on each, look at `journalctl -u gangd-agent`, and run `gangd doctor`"
+        yield Finding("nodes", "warning", f"not heard from: {names(quiet)}", remedy)
+    else:
+        yield Finding("nodes", "ok", f"{len(nodes)} joined")
+    hidden = [node for node in agents if Address(node.address, 0, False).is_loopback]
+    if hidden and len(hidden) < len(agents):
+        detail = f"ranks on other machines cannot reach the loopback address of {names(hidden)}"
+        yield Finding("addresses", "warning", detail, "give those agents --address")
+    if loose := [node for node in agents if not {"cpu", "memory"} <= set(node.enforced)]:
+        remedy = "it takes cgroup v2, delegated as in the unit gangd-tasks"
+        yield Finding("limits", "warning", f"not enforced on {names(loose)}", remedy)
+
+
+def check_folder(folder: Path) -> Iterator[Finding]:
+    try:
+        mode, free = folder.stat().st_mode, shutil.disk_usage(folder).free
+        has_log = (folder / LOG_FILE).exists()
+    except OSError as error:
+        remedy = "give the right --data, and run this as the folder's owner"
+        yield Finding("data", "problem", f"{folder}: {error.strerror}", remedy)
+        return
+    if mode & (stat.S_IRWXG | stat.S_IRWXO):
+        detail = f"others can enter {folder}, which holds jobs' commands and output"
+        yield Finding("data", "problem", detail, f"chmod 700 {folder}")
+    detail = f"{free / 2**30:.1f} GiB free under {folder}"
+    if free >= _LOW_DISK_BYTES:
+        yield Finding("disk", "ok", detail)
+    else:
+        remedy = "make room, or run `gangd compact`; on a full disk the daemon accepts nothing"
+        yield Finding("disk", "warning" if free >= _FULL_DISK_BYTES else "problem", detail, remedy)
+    if has_log:
+        yield _check_log(folder)
+
+
+def _check_log(folder: Path) -> Finding:
+    try:
+        with LogReader(folder) as reader:
+            reader.check()
+            return Finding("log", "ok", f"intact up to seq {reader.last_seq}")
+    except GangdError as error:
+        remedy = "stop the daemon, keep a copy of the folder, and `gangd restore` a backup"
+        return Finding("log", "problem", str(error), remedy)
