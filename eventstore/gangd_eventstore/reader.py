@@ -124,6 +124,9 @@ class LogReader:
         found = self._one(LATEST_SUBMISSION, job, _END if until is None else until)
         return None if found is None else int(found)
 
+    def newest_snapshot_seq(self, state_format: str) -> int:
+        return int(self._one("SELECT max(seq) FROM snapshots WHERE format = ?", state_format) or 0)
+
     def snapshots(self, state_format: str, until: int | None = None) -> Iterator[tuple[int, bytes]]:
         """The newest first. Any that is damaged or in another format is passed over."""
         listed = "SELECT seq FROM snapshots WHERE format = ? AND seq <= ? ORDER BY seq DESC"
@@ -137,8 +140,8 @@ class LogReader:
         """Read the whole log, and raise if any of it is damaged."""
         if (verdict := self._one("PRAGMA quick_check(1)")) != "ok":
             raise DamagedLogError(self.path, str(verdict).splitlines()[-1])
-        newest_snapshot = self._one("SELECT max(seq) FROM snapshots") or 0
-        if newest_snapshot > self.last_seq:
-            raise DamagedLogError(self.path, f"it ends before record {newest_snapshot}")
+        known = max(self._one("SELECT max(seq) FROM snapshots") or 0, int(self.meta("published")))
+        if known > self.last_seq:
+            raise DamagedLogError(self.path, f"it ends before record {known}")
         for _ in self.bodies(self.first_seq - 1):
             pass

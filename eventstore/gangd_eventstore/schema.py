@@ -36,6 +36,7 @@ MIGRATIONS: list[str] = [
 class DamagedLogError(GangdError):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(f"the log {path} is damaged: {cause}. Restore it from a backup")
+        self.cause = cause
 
 
 class LogWriteError(GangdError):

@@ -4,6 +4,8 @@ import gzip
 import os
 import shutil
 import sqlite3
+import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -15,44 +17,68 @@ from gangd_eventstore.writer import Batch
 from gangd_schemas.errors import GangdError
 
 ARCHIVE_FOLDER = "archive"
+_ARCHIVES = "*.jsonl.gz"
 RECEIPT_KEPT_MS = 7 * 86_400_000
 
 
 def back_up(folder: Path, target: Path) -> int:
     """Copy a log, running or not, to a new data folder. Returns the last `seq` in the copy."""
-    if (target / LOG_FILE).exists():
+    if _log_parts(target):
         raise GangdError(f"{target} already holds a log; name a new folder")
     with LogReader(folder) as source, locked(target):
-        draft = target / f".{LOG_FILE}.new"
-        draft.unlink(missing_ok=True)
-        os.close(os.open(draft, os.O_CREAT, 0o600))
-        try:
-            with explained(draft), closing(sqlite3.connect(draft, isolation_level=None)) as copy:
-                source.connection.backup(copy)
-                copy.execute("PRAGMA journal_mode = DELETE")
-                copy.execute("REPLACE INTO meta VALUES ('is_backup', 1)")
-            if (folder / ARCHIVE_FOLDER).is_dir():
-                shutil.copytree(
-                    folder / ARCHIVE_FOLDER, target / ARCHIVE_FOLDER, dirs_exist_ok=True
-                )
-                os.sync()
-            draft.replace(target / LOG_FILE)
-        finally:
-            draft.unlink(missing_ok=True)
-        sync_folder(target)
-        try:
-            with LogReader(target) as made:
-                made.check()
-                return made.last_seq
-        except DamagedLogError:
-            (target / LOG_FILE).unlink()
-            raise DamagedLogError(source.path, "a copy of it fails its check") from None
+        return _copy(source, target)
 
 
-def restore(backup: Path, folder: Path) -> int:
-    last_seq = back_up(backup, folder)
-    with locked(folder):
+def restore(backup: Path, folder: Path, *, replace: bool = False) -> tuple[int, Path | None]:
+    """Returns the last `seq`, and where the log that was there has gone."""
+    if backup.resolve() == folder.resolve():
+        raise GangdError(f"{backup} is the data folder itself; name a backup")
+    with LogReader(backup) as source, locked(folder):
+        set_aside = None
+        if parts := _log_parts(folder):
+            if not replace:
+                raise GangdError(f"{folder} already holds a log; --replace moves it aside")
+            source.check()
+            set_aside = Path(tempfile.mkdtemp(prefix="replaced-", dir=folder))
+            for part in parts:
+                part.rename(set_aside / part.name)
+        last_seq = _copy(source, folder)
         prepare(folder)
+    return last_seq, set_aside
+
+
+def _log_parts(folder: Path) -> list[Path]:
+    """A write-ahead file that is left behind would be applied to the next log of that name."""
+    names = (LOG_FILE, f"{LOG_FILE}-wal", f"{LOG_FILE}-shm", ARCHIVE_FOLDER)
+    return [folder / name for name in names if (folder / name).exists()]
+
+
+def _copy(source: LogReader, target: Path) -> int:
+    """The copy takes the log's name only once it is whole and has passed its check."""
+    with tempfile.TemporaryDirectory(prefix=".draft-", dir=target) as scratch:
+        draft = Path(scratch) / LOG_FILE
+        draft.touch(0o600)
+        with explained(source.path), closing(sqlite3.connect(draft, isolation_level=None)) as copy:
+            try:
+                source.connection.backup(copy)
+            except sqlite3.OperationalError as error:
+                raise GangdError(f"cannot copy the log to {target}: {error}") from None
+            copy.execute("PRAGMA journal_mode = DELETE")
+            copy.execute("REPLACE INTO meta VALUES ('is_backup', 1)")
+        try:
+            with LogReader(draft.parent) as made:
+                made.check()
+                last_seq = made.last_seq
+        except DamagedLogError as error:
+            raise DamagedLogError(source.path, error.cause) from None
+        if archives := sorted((source.folder / ARCHIVE_FOLDER).glob(_ARCHIVES)):
+            make_private(target / ARCHIVE_FOLDER)
+            for archive in archives:
+                with open(shutil.copy(archive, target / ARCHIVE_FOLDER), "rb") as file:
+                    os.fsync(file.fileno())
+            sync_folder(target / ARCHIVE_FOLDER)
+        draft.replace(target / LOG_FILE)
+    sync_folder(target)
     return last_seq
 
 
@@ -70,6 +96,7 @@ def compact(folder: Path, snapshot: tuple[int, str, bytes], now_ms: int) -> Path
             file.flush()
             os.fsync(descriptor)
     sync_folder(archive.parent)
+    sync_folder(folder)
     path = folder / LOG_FILE
     with explained(path), closing(sqlite3.connect(path)) as connection:
         connection.execute("DELETE FROM records WHERE seq <= ?", (through,))
@@ -79,18 +106,22 @@ def compact(folder: Path, snapshot: tuple[int, str, bytes], now_ms: int) -> Path
             connection.execute(sql, values)
         connection.commit()
         connection.execute("VACUUM")
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     return archive
 
 
 def archived_bodies(folder: Path, first_kept: int) -> Iterator[bytes]:
     """The records before `first_kept`. Leaves out the archive of a compaction cut short."""
     seq = 0
-    for archive in sorted((folder / ARCHIVE_FOLDER).glob("*.jsonl.gz")):
+    for archive in sorted((folder / ARCHIVE_FOLDER).glob(_ARCHIVES)):
         if seq + 1 < first_kept and archive.name.startswith(f"{seq + 1:012}."):
-            with gzip.open(archive) as packed:
-                for line in packed:
-                    seq += 1
-                    yield line
+            try:
+                with gzip.open(archive) as packed:
+                    for line in packed:
+                        seq += 1
+                        yield line
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise DamagedLogError(archive, error) from None
     if seq + 1 != first_kept:
         raise GangdError(
             f"no snapshot in {folder} can be used, and {ARCHIVE_FOLDER}/ lacks the records "

@@ -1,7 +1,7 @@
 """Between records and the log's rows, and from a log to the state at any point of it."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
@@ -11,12 +11,14 @@ from gangd.cluster.state import Cluster
 from gangd_eventstore.folder import LOG_FILE, locked
 from gangd_eventstore.reader import LogReader
 from gangd_eventstore.schema import DamagedLogError, Row, prepare
-from gangd_eventstore.upkeep import archived_bodies
+from gangd_eventstore.upkeep import archived_bodies, compact
 from gangd_eventstore.writer import Batch, write_at_once
 from gangd_schemas.base import Record
 from gangd_schemas.codec import decode_record, encode, job_of, redacted
 from gangd_schemas.errors import GangdError
 
+OUT_TYPES = ("job.bound", "job.evicted", "podgroup.condition")
+OUTBOX_TYPES = (*OUT_TYPES, "jobs.forgotten")
 _RECORDS_BETWEEN_SNAPSHOTS = 20_000
 
 
@@ -49,7 +51,7 @@ def load_state(reader: LogReader, until: int | None = None, *, from_start: bool 
     first_kept = reader.first_seq
     bodies = reader.bodies(max(cluster.seq, first_kept - 1), until)
     if cluster.seq + 1 < first_kept:
-        bodies = chain(archived_bodies(reader.folder, first_kept), bodies)
+        bodies = chain(islice(archived_bodies(reader.folder, first_kept), until), bodies)
     for record in decoded(reader, bodies):
         try:
             fold.apply(cluster, record)
@@ -65,6 +67,23 @@ def history_of(reader: LogReader, job: str, until: int) -> list[Record]:
     """The records of the latest job of this name, as far as the log still has them."""
     after = (reader.latest_submission(job, until) or reader.first_seq) - 1
     return [redacted(record) for record in decoded(reader, reader.bodies(after, until, job=job))]
+
+
+def archive_through(reader: LogReader, seq: int) -> Path | None:
+    """Stops short of a decision that is unpublished, and never parts the records of one round.
+
+    The caller holds the folder's lock.
+    """
+    published = max(int(reader.meta("published")), reader.first_seq - 1)
+    if unsent := next(decoded(reader, reader.bodies(published, seq, types=OUTBOX_TYPES)), None):
+        seq = unsent.seq - 1
+    # The last round stays, so that the log always has a newest record and a time.
+    first_kept = min(seq + 1, reader.last_seq)
+    through = reader.seq_at(reader.time_of(first_kept) - 1)
+    if through < reader.first_seq:
+        return None
+    snapshot = snapshot_of(load_state(reader, through))
+    return compact(reader.folder, snapshot, reader.time_of(reader.last_seq))
 
 
 def store(folder: Path, cluster: Cluster, instants: Iterable[list[Record]]) -> None:

@@ -4,16 +4,18 @@ import logging
 import time
 from collections.abc import Callable
 
+from gangd.cluster import checkpoint
 from gangd.cluster.state import Cluster
 from gangd.engine import CycleError, Engine
-from gangd.history.log import load_state, rows_of, snapshot_is_due, snapshot_of
+from gangd.history.log import OUT_TYPES, decoded, load_state, rows_of, snapshot_is_due, snapshot_of
 from gangd.scheduling.policy import Policy
 from gangd.server.intake import Refusals
 from gangd_eventstore.schema import LogWriteError
 from gangd_eventstore.writer import Batch, LogWriter
 from gangd_schemas.base import Record
+from gangd_schemas.config import Config
 from gangd_schemas.errors import RefusedError
-from gangd_schemas.records import CycleFailed
+from gangd_schemas.records import ConfigLoaded, CycleFailed, Published
 
 _RETRY_CYCLE_MS = 10_000
 _RETRY_WRITE_MS = 1_000
@@ -31,20 +33,35 @@ def steady_clock(not_before_ms: int) -> Callable[[], int]:
     return lambda: offset_ms + elapsed_ms()
 
 
+def _bare(policy: Policy) -> Policy:
+    """No action and no plugin: cancels, time limits and losses still act, and nothing is placed."""
+    bare = Policy(Config(actions=(), plugins=()))
+    bare.usage_half_life_ms = policy.usage_half_life_ms
+    return bare
+
+
 class Ledger:
     def __init__(self, writer: LogWriter, policy: Policy) -> None:
         self.writer = writer
         self.policy = policy
+        self.cycle_error: str | None = None
+        self.write_error: str | None = None
+        self._stand_in: Policy | None = None
+        """Decides from a failed cycle until `policy` is tried again."""
+        self._retry_cycle_ms = self._retry_write_ms = 0
+        self._is_spoilt = self._stand_in_failed = False
+        self._load()
         with writer.reader() as reader:
             self.epoch: str = reader.meta("epoch")
             self.first_seq = reader.first_seq
             self.published_cursor = int(reader.meta("published"))
             self.refusals = Refusals(reader.query("SELECT * FROM refusals ORDER BY rowid"))
-        self.cycle_error: str | None = None
-        self.write_error: str | None = None
-        self._retry_ms = 0
-        self._is_spoilt = False
-        self._load()
+            first_out = next(
+                decoded(reader, reader.bodies(self.first_seq - 1, types=OUT_TYPES)), None
+            )
+        self.last_archived_out = (
+            first_out.prev if isinstance(first_out, Published) else self.last_published
+        )
 
     @property
     def cluster(self) -> Cluster:
@@ -57,61 +74,73 @@ class Ledger:
     @property
     def due_ms(self) -> int | None:
         """When a round is needed even if no message comes."""
-        if self.problem:
-            return self._retry_ms
+        if self.write_error:
+            return self._retry_write_ms
+        if self._stand_in_failed:
+            return self._retry_cycle_ms
         scheduler = self.engine.scheduler
-        return (
-            0
-            if scheduler.unsettled or scheduler.policy is not self.policy
-            else scheduler.next_timer_ms
-        )
+        if scheduler.unsettled or scheduler.policy is not (self._stand_in or self.policy):
+            return 0
+        times = (scheduler.next_timer_ms, self._retry_cycle_ms if self._stand_in else None)
+        return min((due for due in times if due is not None), default=None)
 
     def _load(self) -> None:
         with self.writer.reader() as reader:
-            self.engine = Engine(load_state(reader), self.policy)
-            (self._snapshot_seq,) = reader.query("SELECT coalesce(max(seq), 0) FROM snapshots")[0]
+            self.engine = Engine(load_state(reader), self._stand_in or self.policy)
+            self._snapshot_seq = reader.newest_snapshot_seq(checkpoint.FORMAT)
         self.committed_seq, self.last_published = self.cluster.seq, self.cluster.last_published
         self._is_spoilt = False
 
     def use_policy(self, policy: Policy) -> None:
-        self.policy, self._retry_ms = policy, 0
+        self.policy, self._retry_cycle_ms = policy, 0
 
     def unwritable(self, now_ms: int) -> RefusedError | None:
         """After a failed append, events are refused for a while rather than folded and undone."""
-        if self.write_error and now_ms < self._retry_ms:
+        if self.write_error and now_ms < self._retry_write_ms:
             return RefusedError("unavailable", self.write_error, retry=True)
         return None
+
+    def begin_round(self, now_ms: int) -> None:
+        if now_ms >= self._retry_cycle_ms:
+            self._stand_in, self._stand_in_failed = None, False
+        self.engine.use_policy(self._stand_in or self.policy, now_ms)
 
     def decide(self, now_ms: int) -> list[Record]:
         """Run a cycle if there is cause to, and return the round's records."""
         engine = self.engine
         events_end = engine.cluster.seq
-        has_events = events_end > self.committed_seq
-        if not has_events and ((due_ms := self.due_ms) is None or due_ms > now_ms):
+        if events_end == self.committed_seq and ((due := self.due_ms) is None or due > now_ms):
             return []
         try:
             engine.run_cycle(now_ms)
         except CycleError as error:
-            self._is_spoilt = engine.cluster.seq > events_end
-            self._retry_ms = now_ms + _RETRY_CYCLE_MS
-            is_news, self.cycle_error = str(error) != self.cycle_error, str(error)
-            if is_news:
-                log.error("%s; its decisions are undone", error, exc_info=error.__cause__)
-            records = engine.drain()
-            self.engine = Engine(engine.cluster, self.policy)
-            if has_events or is_news:
-                records.append(CycleFailed(str(error), seq=events_end + 1, time_ms=now_ms))
-                engine.cluster.seq, engine.cluster.time_ms = events_end + 1, now_ms
-            return records
-        self.cycle_error = None
+            return self._undo_cycle(error, events_end, now_ms)
+        if not self._stand_in:
+            self.cycle_error = None
         return engine.drain()
+
+    def _undo_cycle(self, error: CycleError, events_end: int, now_ms: int) -> list[Record]:
+        cluster, records = self.cluster, self.engine.drain()
+        self._stand_in_failed = self._stand_in is not None
+        self._stand_in, self._retry_cycle_ms = _bare(self.policy), now_ms + _RETRY_CYCLE_MS
+        self.engine = Engine(cluster, self._stand_in)
+        is_news, self.cycle_error = str(error) != self.cycle_error, str(error)
+        if is_news:
+            log.error("%s; nothing is placed until one succeeds", error, exc_info=error.__cause__)
+        elif all(isinstance(record, ConfigLoaded) for record in records):
+            # Only a retry, which an idle cluster does not log.
+            self._is_spoilt = cluster.seq > self.committed_seq
+            return []
+        self._is_spoilt = cluster.seq > events_end
+        cluster.seq, cluster.time_ms = events_end + 1, now_ms
+        return [*records, CycleFailed(str(error), seq=cluster.seq, time_ms=now_ms)]
 
     async def commit(self, records: list[Record], batch: Batch, cursor: int, now_ms: int) -> bool:
         """False if nothing could be written. Either way, the state is then the log's."""
         batch.rows = rows_of(records)
         if cursor != self.published_cursor:
             batch.meta["published"] = cursor
-        if records and not self._is_spoilt and snapshot_is_due(self.cluster, self._snapshot_seq):
+        if not self._is_spoilt and snapshot_is_due(self.cluster, self._snapshot_seq):
             batch.snapshot = snapshot_of(self.cluster)
         if self.write_error:
             # An empty transaction would succeed on a full disk.
@@ -121,7 +150,7 @@ class Ledger:
         except LogWriteError as error:
             if str(error) != self.write_error:
                 log.error("%s; events are refused until that is mended", error)
-            self.write_error, self._retry_ms = str(error), now_ms + _RETRY_WRITE_MS
+            self.write_error, self._retry_write_ms = str(error), now_ms + _RETRY_WRITE_MS
             if records or self._is_spoilt:
                 self._load()
             return False

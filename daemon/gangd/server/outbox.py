@@ -1,11 +1,13 @@
 """Publishing what is committed. The log is the outbox, and a cursor says how far this got."""
 
+import asyncio
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 
 from msgspec.structs import replace
 
+from gangd.history.log import OUTBOX_TYPES
 from gangd.mqtt.link import Link, Outgoing
 from gangd.server.ledger import Ledger
 from gangd.waiting import Signal
@@ -15,10 +17,13 @@ from gangd_schemas.queries import Status
 from gangd_schemas.records import Condition, JobsForgotten, Published
 from gangd_schemas.topics import Topics
 
-OUT_TYPES = ("job.bound", "job.evicted", "podgroup.condition")
 # Replies share the link, and wait for at most one batch.
 _BATCH = 200
 _MOST_IN_MEMORY = 100_000
+# The broker sends each status to every agent.
+_STATUS_APART_S = 0.1
+# A broker may drop the daemon's copy of a late will, which then goes uncorrected until this.
+_STATUS_AGAIN_S = 60.0
 
 
 class Outbox:
@@ -31,6 +36,8 @@ class Outbox:
         self._fresh_after = ledger.committed_seq
         """`_fresh` has all that is to be published after this `seq`; the log has the rest."""
         self._announced: Status | None = None
+        self._announced_s = 0.0
+        self._time_s = asyncio.get_running_loop().time
         self._signed_off = False
         self._work = Signal()
 
@@ -56,30 +63,33 @@ class Outbox:
 
     async def run(self) -> None:
         """For one connection: the status, what is unsent, the live conditions, then what comes."""
-        self._announced = None
         await self._announce()
         sent_before, names = self.cursor, iter(list(self._ledger.cluster.jobs))
-        while True:
+        while not self._signed_off:
             if await self._publish_some():
                 continue
-            if self._announced != self._status() and not self._signed_off:
+            pause_s = _STATUS_AGAIN_S if self._announced == self._status() else _STATUS_APART_S
+            wait_s = self._announced_s + pause_s - self._time_s()
+            if wait_s <= 0:
                 await self._announce()
             elif some := list(islice(names, _BATCH)):
                 jobs = filter(None, map(self._ledger.cluster.jobs.get, some))
                 live = [j.condition for j in jobs if j.condition and j.condition.seq <= sent_before]
                 await self._publish(live)
             else:
-                await self._work.wait()
+                await self._work.wait(wait_s)
+        await asyncio.Event().wait()
 
     async def _announce(self) -> None:
-        self._announced = self._status()
+        self._announced, self._announced_s = self._status(), self._time_s()
         await self._link.publish_all([Outgoing(self._topics.status, encode(self._announced), True)])
 
     async def _publish_some(self) -> bool:
         if self.cursor < self._fresh_after:
             until = self._fresh_after
-            types = (*OUT_TYPES, "jobs.forgotten")
-            bodies = await self._ledger.writer.bodies(self.cursor, until, _BATCH, types=types)
+            bodies = await self._ledger.writer.bodies(
+                self.cursor, until, _BATCH, types=OUTBOX_TYPES
+            )
             records: list[Record] = list(map(decode_record, bodies))
             await self._publish(records)
             self.cursor = records[-1].seq if len(records) == _BATCH else until

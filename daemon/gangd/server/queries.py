@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from gangd.cluster.state import Cluster
 from gangd.cluster.validation import find_node, forbidden
 from gangd.cluster.views import job_view, node_view
+from gangd.history.log import OUT_TYPES
 from gangd.history.outlook import expected_starts, queue_views
 from gangd.mqtt.link import Link, Outgoing
 from gangd.server.ledger import Ledger
-from gangd.server.outbox import OUT_TYPES
 from gangd_schemas import queries
 from gangd_schemas.base import MessageId
 from gangd_schemas.codec import decode_record, encode, redacted
@@ -87,7 +87,7 @@ class Queries:
     async def _decisions(self, query: queries.DecisionsRead, epoch: str, last_seq: int) -> Raw:
         if query.epoch not in (None, epoch):
             raise RefusedError("stale", f"the log was restored, and its epoch is now {epoch}")
-        if 0 < query.after < self._first_seq - 1:
+        if 0 < query.after < self._ledger.last_archived_out:
             kept = f"the log now holds seq {self._first_seq} to {last_seq}"
             raise RefusedError("compacted", f"what follows seq {query.after} was archived; {kept}")
         bodies = await self._log.bodies(query.after, last_seq, query.limit, types=OUT_TYPES)
