@@ -10,7 +10,7 @@ class Signal:
     """Wakes whoever is waiting now. Check your condition, then wait: nothing is remembered."""
 
     def __init__(self) -> None:
-        self._waiting: set[asyncio.Future[bool]] = set()
+        self._waiting: dict[asyncio.Future[bool], None] = {}
 
     def fire(self) -> None:
         for future in self._waiting:
@@ -24,11 +24,11 @@ class Signal:
         timer = timeout_s is not None and loop.call_later(
             max(timeout_s, 0.001), _settle, future, False
         )
-        self._waiting.add(future)
+        self._waiting[future] = None
         try:
             return await future
         finally:
-            self._waiting.discard(future)
+            del self._waiting[future]
             if timer:
                 timer.cancel()
 

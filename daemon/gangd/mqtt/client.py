@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from gangd.mqtt.broker import Broker
-from gangd.mqtt.link import Link, MqttLink, Outgoing
+from gangd.mqtt.link import UNREADABLE, Link, MqttLink, Outgoing
 from gangd.waiting import Signal, stop_task
 from gangd_schemas import limits
 from gangd_schemas.base import MessageId
 from gangd_schemas.codec import encode
-from gangd_schemas.errors import GangdError, RefusedError
+from gangd_schemas.errors import GangdError, RefusedError, invalid
 from gangd_schemas.events import Event
 from gangd_schemas.queries import DecisionsRead, Listing, Query, Reply, Status
 from gangd_schemas.records import AnyPublished
@@ -85,7 +85,7 @@ class Client:
         self.connected = False
 
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
-        with suppress(msgspec.DecodeError):
+        with suppress(*UNREADABLE):
             if topic == self.topics.status:
                 before, self.status = self.status, _decode_status(payload)
                 self.connections += self.status.online and not before.online and not retained
@@ -149,6 +149,9 @@ class Client:
         if isinstance(message, Mapping):
             given = message.get("id")
             key = next(self._ids) if given is None else given
+            # The refusal of any other id could not be told from the rest.
+            if type(key) not in (str, int) or len(str(key)) > limits.ID_LENGTH:
+                raise invalid("id", f"is not an integer or up to {limits.ID_LENGTH} characters")
             return key, encode({**message, "id": key})
         key = next(self._ids) if message.id is None else message.id
         return key, encode(msgspec.structs.replace(message, id=key))
@@ -218,15 +221,14 @@ class Subscriber(Client):
             record = self._heard.pop(after, None)
             if record and record.epoch == epoch:
                 page = [record]
-            elif caught_up_on != self.connections or self._is_behind(after):
+            elif caught_up_on != self.connections or self._is_behind(after, epoch):
                 caught_up_on = self.connections
+                # The answers cover all that was heard before they were asked for.
+                self._heard.clear()
                 page = await self.query(DecisionsRead(after, epoch=epoch), list[AnyPublished])
-                self._heard = {
-                    p: r for p, r in self._heard.items() if page and r.seq > page[-1].seq
-                }
                 if page:
                     caught_up_on = -1
-                elif self._is_behind(after):
+                elif not self._heard and self._is_behind(after, epoch):
                     await self.changed.wait(_RESEND_S[0])
             else:
                 page = []
@@ -236,8 +238,10 @@ class Subscriber(Client):
                 after, epoch = record.seq, record.epoch
                 yield record
 
-    def _is_behind(self, after: int) -> bool:
-        return (self.status.last or 0) > after or any(r.seq > after for r in self._heard.values())
+    def _is_behind(self, after: int, epoch: str | None) -> bool:
+        self._heard = {prev: record for prev, record in self._heard.items() if record.seq > after}
+        is_restored = epoch is not None and self.status.epoch not in (None, epoch)
+        return bool(self._heard) or (self.status.last or 0) > after or is_restored
 
 
 def _is_final(reply: Reply | None, patient: bool = True) -> bool:

@@ -10,14 +10,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import aiomqtt
+import msgspec
 
 from gangd.mqtt.broker import Address, Broker
 from gangd_schemas.errors import GangdError
 
 KEEPALIVE_S = 10
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""What decoding a payload may raise."""
 # More in flight than this costs paho several times the cpu for each.
 _IN_FLIGHT = 20
 _MOST_QUEUED = 50_000
+_MOST_QUEUED_BYTES = 128 * 2**20
 _RETRY_S = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 _LOGIN_REFUSED = (4, 5, 134, 135)
 
@@ -109,6 +113,7 @@ class MqttLink:
         self._vet = vet
         self._queue: asyncio.Queue[tuple[Outgoing, _Waiter | None]] | None = None
         self._waiters: set[_Waiter] = set()
+        self._queued_bytes = 0
         self._has_connected = False
         self.problem = f"no answer from {broker.addresses[0]}"
 
@@ -176,14 +181,16 @@ class MqttLink:
             (topic, payload, retain), waiter = await queue.get()
             # The keepalive notices a dead link, and a large message on a slow one takes its time.
             await client.publish(topic, payload, qos=1, retain=retain, timeout=math.inf)
-            if waiter:
+            if waiter is None:
+                self._queued_bytes -= len(payload)
+            else:
                 waiter.left -= 1
                 if not waiter.left and not waiter.done.done():
                     waiter.done.set_result(None)
 
     def _hang_up(self, listener: Listener) -> None:
         if self._queue is not None:
-            self._queue = None
+            self._queue, self._queued_bytes = None, 0
             for waiter in self._waiters:
                 if not waiter.done.done():
                     waiter.done.set_exception(
@@ -192,8 +199,10 @@ class MqttLink:
             listener.on_disconnect()
 
     def publish(self, message: Outgoing) -> None:
-        if self._queue is not None and self._queue.qsize() < _MOST_QUEUED:
-            self._queue.put_nowait((message, None))
+        queue = self._queue
+        if queue and queue.qsize() < _MOST_QUEUED and self._queued_bytes < _MOST_QUEUED_BYTES:
+            self._queued_bytes += len(message.payload)
+            queue.put_nowait((message, None))
 
     async def publish_all(self, messages: Sequence[Outgoing]) -> None:
         if self._queue is None:

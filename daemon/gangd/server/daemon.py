@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
 from gangd.cluster.validation import forbidden
-from gangd.mqtt.link import Link, LinkDownError, Outgoing
+from gangd.mqtt.link import UNREADABLE, Link, LinkDownError, Outgoing
 from gangd.scheduling.policy import Policy
 from gangd.server.claim import PrefixClaim
 from gangd.server.inbox import Inbox
-from gangd.server.intake import Intake, Item, decode_messages, packed, refusal_of, refuse_all
+from gangd.server.intake import Intake, Item, decode_waiting, paced, packed, refusal_of, refuse_all
 from gangd.server.leases import Leases
 from gangd.server.ledger import Ledger
 from gangd.server.nodes import NodeTeller
@@ -33,6 +34,8 @@ from gangd_schemas.topics import Topics, last_level
 _PROBE_EVERY_S = 0.25
 _SAVE_CURSOR_AFTER_S = 1.0
 _ROLLBACK_NOTICED_WITHIN_S = 120.0
+# What one sender's queries may cost in a round.
+_QUERIES_S, _QUERIES_BYTES = 0.5, 8 * 2**20
 _OFFLINE = encode(Status(online=False))
 
 log = logging.getLogger("gangd")
@@ -100,14 +103,14 @@ class Daemon:
         elif retained:
             return
         elif topic == self._topics.claim:
-            with suppress(msgspec.DecodeError):
+            with suppress(*UNREADABLE):
                 self._claim.on_claim(msgspec.json.decode(payload, type=Claim))
         else:
             self._on_inbound(topic, payload)
 
     def _on_status(self, payload: bytes) -> None:
         status = Status(online=False)
-        with suppress(msgspec.DecodeError):
+        with suppress(*UNREADABLE):
             status = msgspec.json.decode(payload, type=Status)
         self._claim.status = status
         if self.serving.is_set() and not (status.online and status.epoch == self.ledger.epoch):
@@ -134,7 +137,7 @@ class Daemon:
         name = sender.removeprefix(NODE_PREFIX)
         node = self.ledger.cluster.nodes.get(name)
         if b"node.heartbeat" in payload[:200]:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            with suppress(*UNREADABLE):
                 if (beat := _decode_heartbeat(payload)).name == name:
                     self._on_heartbeat(beat)
                     return True
@@ -198,7 +201,9 @@ class Daemon:
             await self.ledger.commit([], Batch(), self._outbox.cursor, self._clock())
 
     def _seconds_until_work(self) -> float | None:
-        if self.inbox or self._leases.has_news or self._needs_new_epoch:
+        if self.inbox or self._leases.has_news:
+            return 0
+        if self._needs_new_epoch and not self.ledger.write_error:
             return 0
         now_s, waits = self._time_s(), []
         if (probe_s := self._leases.probe_at_s) is not None:
@@ -210,25 +215,28 @@ class Daemon:
             waits.append((due_ms - self._clock()) / 1000)
         if (resend_s := self._teller.next_resend_s) is not None:
             waits.append(resend_s - now_s)
-        if self.ledger.last_published > self.ledger.published_cursor and not self.ledger.problem:
+        published = max(self.ledger.last_published, self._outbox.cursor)
+        if published > self.ledger.published_cursor and not self.ledger.write_error:
             waits.append(self._committed_s + _SAVE_CURSOR_AFTER_S - now_s)
         return min(waits, default=None)
 
     async def _round(self) -> None:
         ledger = self.ledger
-        items = decode_messages(self.inbox.take())
-        keys = [item.key for item in items if item.key]
+        decoded = decode_waiting(self.inbox)
+        keys = [item.key for item in decoded if item.key]
         receipts = await ledger.writer.receipts(keys) if keys else {}
         now_ms, now_s = self._clock(), self._time_s()
         unwritable = ledger.unwritable(now_ms)
         engine = ledger.engine
         intake = Intake(engine, ledger.epoch, receipts, ledger.refusals, now_ms)
+        if not unwritable:
+            ledger.begin_round(now_ms)
         for observation in self._leases.returns(engine.cluster):
             if not unwritable:
                 engine.observe(observation, now_ms)
-        if not unwritable:
-            engine.use_policy(ledger.policy, now_ms)
-        for item in items:
+        items = []
+        for item in paced(decoded, self.inbox):
+            items.append(item)
             if isinstance(item.message, Event):
                 intake.take(item, item.message, unwritable)
                 if isinstance(item.message, NodeJoined) and item.reply and item.reply.seq:
@@ -253,7 +261,7 @@ class Daemon:
         ledger = self.ledger
         records = ledger.decide(now_ms)
         if self._needs_new_epoch:
-            batch.meta["epoch"], self._needs_new_epoch = new_epoch(), False
+            batch.meta["epoch"] = new_epoch()
         cursor_is_due = now_s >= self._committed_s + _SAVE_CURSOR_AFTER_S
         if not (records or batch.refusals or batch.meta or ledger.write_error or cursor_is_due):
             ledger.mend()
@@ -261,6 +269,9 @@ class Daemon:
         self._committed_s = now_s
         if await ledger.commit(records, batch, self._outbox.cursor, now_ms):
             self.counts["records"] += len(records)
+            if "epoch" in batch.meta:
+                self._needs_new_epoch = False
+                self._teller.start_over()
         else:
             records = []
             refusal = refusal_of(RefusedError("unavailable", ledger.write_error or "", retry=True))
@@ -271,12 +282,18 @@ class Daemon:
 
     async def _answer(self, items: list[Item], now_ms: int) -> None:
         replies: dict[str, list[Reply]] = {}
+        spent: dict[str, float] = defaultdict(float)
         for item in items:
             if isinstance(item.message, Query):
+                started_s = time.thread_time()
                 try:
+                    if spent[item.sender] > 1:
+                        raise RefusedError("busy", "too many queries at once", retry=True)
                     item.reply = await self._answer_query(item.sender, item.message, now_ms)
                 except RefusedError as error:
                     item.reply = Reply(item.message.id, error=refusal_of(error))
+                spent[item.sender] += (time.thread_time() - started_s) / _QUERIES_S
+                spent[item.sender] += len(item.reply.result if item.reply else b"") / _QUERIES_BYTES
             if item.reply:
                 self.counts["refusals"] += item.reply.error is not None
                 replies.setdefault(item.sender, []).append(item.reply)

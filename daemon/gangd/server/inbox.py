@@ -2,6 +2,8 @@
 
 from collections import deque
 
+from msgspec import Raw
+
 from gangd_schemas import limits
 
 _ROUND_BYTES = 2**20
@@ -10,7 +12,7 @@ _OVERHEAD_BYTES = 500
 
 class Inbox:
     def __init__(self) -> None:
-        self._by_sender: dict[str, deque[bytes]] = {}
+        self._by_sender: dict[str, deque[bytes | Raw]] = {}
         self._held: dict[str, int] = {}
         self.held_bytes = 0
 
@@ -29,8 +31,15 @@ class Inbox:
         self.held_bytes += size
         return True
 
-    def take(self) -> list[tuple[str, bytes]]:
-        """A round's worth. An array is never split, so that its events meet the same cycle."""
+    def put_back(self, sender: str, parts: list[Raw]) -> None:
+        """Items that a round left, to go before all else from their sender."""
+        size = sum(map(len, parts)) + len(parts) * _OVERHEAD_BYTES
+        self._by_sender.setdefault(sender, deque()).extendleft(part.copy() for part in parts[::-1])
+        self._held[sender] = self._held.get(sender, 0) + size
+        self.held_bytes += size
+
+    def take(self) -> list[tuple[str, bytes | Raw]]:
+        """A round's worth. An array is taken whole, so that its events meet the same cycle."""
         taken, size = [], 0
         while self._by_sender and size < _ROUND_BYTES:
             sender = next(iter(self._by_sender))

@@ -1,13 +1,16 @@
 """One round's messages: decoded, deduplicated, put to the engine, and answered."""
 
 import hashlib
-from collections import OrderedDict
+import time
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
+from msgspec import Raw
 
 from gangd.engine import Engine
+from gangd.server.inbox import Inbox
 from gangd_eventstore.schema import Receipt
 from gangd_eventstore.writer import REFUSAL_KEPT_MS, Batch
 from gangd_schemas.base import MessageId
@@ -18,6 +21,8 @@ from gangd_schemas.queries import Query, Refusal, Reply
 
 _MOST_REFUSALS_KEPT = 100_000
 _REPLY_BYTES = 512 * 2**10
+_REFUSALS_UNTIMED = 20
+_REFUSING_S = 0.2
 
 _canonical = msgspec.json.Encoder(order="deterministic").encode
 
@@ -31,32 +36,58 @@ class Item:
     """One event or query. Its reply is sent only once the round is on disk."""
 
     sender: str
-    message: Event | Query | None
+    raw: Raw
+    message: Event | Query | None = None
     reply: Reply | None = None
     key: str | None = None
     is_new: bool = False
     """Whether the reply rests on this round's append."""
 
 
-def decode_messages(messages: Iterable[tuple[str, bytes]]) -> list[Item]:
+def paced(items: Iterable[Item], inbox: Inbox) -> Iterator[Item]:
+    """Explaining a refusal can take milliseconds, so the rest of a flood of them waits a round."""
+    refused: Counter[str] = Counter()
+    deadlines_s: dict[str, float] = {}
+    left: dict[str, list[Raw]] = {}
+    for item in items:
+        if item.reply is None and item.sender in left:
+            left[item.sender].append(item.raw)
+            continue
+        yield item
+        if item.reply and item.reply.error:
+            refused[item.sender] += 1
+            if refused[item.sender] > _REFUSALS_UNTIMED:
+                now_s = time.thread_time()
+                if now_s > deadlines_s.setdefault(item.sender, now_s + _REFUSING_S):
+                    left.setdefault(item.sender, [])
+    for sender, parts in left.items():
+        if parts:
+            inbox.put_back(sender, parts)
+
+
+def decode_waiting(inbox: Inbox) -> list[Item]:
     items = []
+    for item in paced(_split(inbox.take()), inbox):
+        items.append(item)
+        if item.reply:
+            continue
+        try:
+            item.message = message = decode_inbound(item.raw)
+        except RefusedError as error:
+            item.reply = Reply(peek_id(item.raw), error=refusal_of(error))
+            continue
+        if isinstance(message, Event) and message.id is not None:
+            item.key = f"{item.sender} {encode(message.id).decode()}"
+    return items
+
+
+def _split(messages: Iterable[tuple[str, bytes | Raw]]) -> Iterator[Item]:
     for sender, payload in messages:
         try:
-            parts = split_payload(payload)
+            parts = [payload] if isinstance(payload, Raw) else split_payload(payload)
+            yield from [Item(sender, part) for part in parts]
         except RefusedError as error:
-            items.append(Item(sender, None, Reply(None, error=refusal_of(error))))
-            continue
-        for part in parts:
-            try:
-                message = decode_inbound(part)
-            except RefusedError as error:
-                items.append(Item(sender, None, Reply(peek_id(part), error=refusal_of(error))))
-                continue
-            item = Item(sender, message)
-            if isinstance(message, Event) and message.id is not None:
-                item.key = f"{sender} {encode(message.id).decode()}"
-            items.append(item)
-    return items
+            yield Item(sender, Raw(), reply=Reply(None, error=refusal_of(error)))
 
 
 def refuse_all(payload: bytes, error: RefusedError) -> list[Reply]:
@@ -92,7 +123,11 @@ class Refusals:
     def remember(self, stored: Iterable[tuple[str, str, int]]) -> None:
         for key, refusal, time_ms in stored:
             self._recent[key] = (refusal, time_ms)
-            if len(self._recent) > _MOST_REFUSALS_KEPT:
+            self._recent.move_to_end(key)
+            while (
+                len(self._recent) > _MOST_REFUSALS_KEPT
+                or time_ms - next(iter(self._recent.values()))[1] > REFUSAL_KEPT_MS
+            ):
                 self._recent.popitem(last=False)
 
     def find(self, key: str, now_ms: int) -> Refusal | None:
