@@ -42,8 +42,8 @@ class _Group(_Saved):
     released: bool
     states: bytes
     nodes: list[str]
-    gates: dict[int, list[str]]
-    retries: dict[int, int]
+    gates: list[tuple[int, list[str]]]
+    retries: list[tuple[int, int]]
 
 
 class _Bind(_Saved):
@@ -139,6 +139,11 @@ def save(cluster: Cluster) -> bytes:
     return zlib.compress(_encode(saved), 1)
 
 
+def holds(data: bytes, cluster: Cluster) -> bool:
+    """Compares the content, as another zlib may pack it differently."""
+    return zlib.decompress(data) == zlib.decompress(save(cluster))
+
+
 def _save_job(job: Job) -> _Job:
     return _Job(
         job.spec,
@@ -157,8 +162,8 @@ def _save_group(group: Group) -> _Group:
         group.released,
         bytes([task.state for task in tasks]),
         [task.node for task in tasks],
-        {task.offset: sorted(task.gates) for task in tasks if task.gates},
-        {task.offset: task.retries for task in tasks if task.retries},
+        [(task.offset, sorted(task.gates)) for task in tasks if task.gates],
+        [(task.offset, task.retries) for task in tasks if task.retries],
     )
 
 
@@ -210,9 +215,9 @@ def _load_job(cluster: Cluster, saved: _Job) -> None:
         group.released = facts.released
         for task, state, node in zip(group.tasks, facts.states, facts.nodes, strict=True):
             task.state, task.node, task.gates = _STATES[state], node, NO_GATES
-        for offset, gates in facts.gates.items():
+        for offset, gates in facts.gates:
             group.tasks[offset].gates = frozenset(gates)
-        for offset, retries in facts.retries.items():
+        for offset, retries in facts.retries:
             group.tasks[offset].retries = retries
     if saved.binds:
         cluster.take([_load_bind(cluster, job, bind) for bind in saved.binds])
