@@ -121,7 +121,7 @@ def why(place: Place, job: str, as_json: bool, at: str | None) -> None:
     """Explain a job's wait, nodes or eviction, and what would help."""
 
     def logged(moment: Moment) -> Why:
-        from gangd.history.why import explain
+        from gangd.history.why.explain import explain
 
         if job not in moment.cluster.jobs and not moment.reader.latest_submission(
             job, moment.cluster.seq

@@ -67,7 +67,7 @@ def logged_nodes(moment: Moment) -> list[NodeView]:
     return [node_view(node) for node in moment.cluster.nodes.values()]
 
 
-def _logged_queues(moment: Moment) -> list[QueueView]:
+def logged_queues(moment: Moment) -> list[QueueView]:
     from gangd.history.outlook import observer_of, queue_views
 
     return list(queue_views(observer_of(moment.cluster), moment.now_ms).values())
@@ -96,7 +96,7 @@ def nodes(place: Place, **options: Any) -> None:
 @_listing_command
 def queues(place: Place, **options: Any) -> None:
     """List queues, with their use against their share."""
-    _show(place, options, QueuesRead, QueueView, _logged_queues, _queues_table)
+    _show(place, options, QueuesRead, QueueView, logged_queues, _queues_table)
 
 
 def _detail(job: JobView, now_ms: int) -> str:

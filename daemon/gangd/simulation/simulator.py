@@ -7,6 +7,7 @@ from itertools import count
 
 from gangd.cluster.job import Bind, Job
 from gangd.cluster.state import Cluster
+from gangd.cluster.validation import find_node
 from gangd.engine import Engine
 from gangd.scheduling.policy import Policy
 from gangd.simulation.scenario import EVERY_TASK, Arrival, Run, Runs
@@ -51,6 +52,7 @@ class Simulator:
         if isinstance(record, ConfigLoaded):
             self.engine.use_policy(Policy(record.config), self.now_ms)
         elif isinstance(record, Observation):
+            find_node(self.cluster, getattr(record, "name", ""))
             self.engine.observe(record, self.now_ms)
         else:
             try:
@@ -113,7 +115,8 @@ class Simulator:
             if bind.node.lease_ms is not None:
                 started = TaskStarted(job=job.name, task=placement.task, bind=record.seq)
                 self.engine.accept(started, ADMIN, self.now_ms)
-            if not bind.stopping and (run := self.duration_of(bind)):
+            run = None if bind.stopping else self.duration_of(bind)
+            if run and run.duration_ms is not None:
                 self.end_at(bind, self.now_ms + run.duration_ms, run.exit_code)
 
     def _finish_due(self) -> None:

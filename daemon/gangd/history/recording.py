@@ -1,0 +1,29 @@
+"""A log read from its first record, archives included."""
+
+from collections.abc import Iterator
+from itertools import chain, groupby, takewhile
+
+from gangd.cluster import fold
+from gangd.cluster.state import Cluster
+from gangd.history.log import decoded
+from gangd_eventstore.reader import LogReader
+from gangd_eventstore.upkeep import archived_bodies
+from gangd_schemas.base import Record
+
+
+def all_records(reader: LogReader, until: int | None = None) -> Iterator[Record]:
+    last, first_kept = reader.last_seq if until is None else until, reader.first_seq
+    bodies = chain(archived_bodies(reader.folder, first_kept), reader.bodies(first_kept - 1, last))
+    return takewhile(lambda record: record.seq <= last, decoded(reader, bodies))
+
+
+def instants(
+    reader: LogReader, cluster: Cluster, until: int | None = None
+) -> Iterator[list[Record]]:
+    """The records of each time, once `cluster` has folded them, as a simulation gives its own."""
+    for _, group in groupby(all_records(reader, until), key=lambda record: record.time_ms):
+        instant = list(group)
+        for record in instant:
+            fold.apply(cluster, record)
+        cluster.jobs_to_review.clear()
+        yield instant

@@ -1,0 +1,73 @@
+"""The figures by which histories are compared."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from gangd.history.timeline import JobTrace, Timeline
+from gangd_schemas.quantities import format_duration
+
+# The usual bound, which keeps very short jobs from dominating the mean slowdown.
+_SHORTEST_RUN_MS = 10_000
+
+
+class Stats(NamedTuple):
+    """A job that never started counts with its wait so far. Slowdown is of jobs that ended."""
+
+    jobs: int
+    started: int
+    mean_wait_ms: float
+    p95_wait_ms: int
+    longest_wait_ms: int
+    slowdown: float | None
+    utilisation: dict[str, float]
+    evicted: int
+
+
+def stats_of(timeline: Timeline, queue: str | None = None) -> Stats:
+    jobs = [job for job in timeline.jobs if queue in (None, job.spec.queue)]
+    waits = sorted(job.wait_ms(timeline.end_ms) for job in jobs) or [0]
+    slowdowns = list(_slowdowns(jobs))
+    held = [each for name, each in timeline.held_over_time.items() if queue in (None, name)]
+    totals = timeline.total_over_time
+    if not totals and timeline.samples:
+        # All of it happened at one instant, so the state after that stands for it.
+        last = timeline.samples[-1]
+        totals, held = last.total, [h for name, h in last.held.items() if queue in (None, name)]
+    return Stats(
+        len(jobs),
+        sum(bool(job.spans) for job in jobs),
+        fmean(waits),
+        waits[math.ceil(0.95 * len(waits)) - 1],
+        waits[-1],
+        fmean(slowdowns) if slowdowns else None,
+        {name: sum(h.get(name, 0) for h in held) / totals[name] for name in sorted(totals)},
+        sum(job.evicted for job in jobs),
+    )
+
+
+def _slowdowns(jobs: Sequence[JobTrace]) -> Iterable[float]:
+    for job in jobs:
+        if job.ended_ms is not None and job.run_started_ms is not None:
+            run_ms = max(job.ended_ms - job.run_started_ms, _SHORTEST_RUN_MS)
+            yield max(1, (job.ended_ms - job.spec.time_ms) / run_ms)
+
+
+def queues_of(timelines: Iterable[Timeline]) -> list[str]:
+    return sorted({job.spec.queue for timeline in timelines for job in timeline.jobs})
+
+
+def figures_of(timeline: Timeline, queue: str | None = None) -> dict[str, str]:
+    """The stats as people read them."""
+    stats = stats_of(timeline, queue)
+    return {
+        "jobs": f"{stats.jobs}",
+        "never started": f"{stats.jobs - stats.started}",
+        "mean wait": format_duration(stats.mean_wait_ms),
+        "95th percentile wait": format_duration(stats.p95_wait_ms),
+        "longest wait": format_duration(stats.longest_wait_ms),
+        "mean bounded slowdown": "" if stats.slowdown is None else f"{stats.slowdown:.2f}",
+        "tasks evicted": f"{stats.evicted}",
+        **{f"{name} utilisation": f"{used:.1%}" for name, used in stats.utilisation.items()},
+    }

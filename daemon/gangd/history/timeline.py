@@ -1,0 +1,160 @@
+"""A history laid out in time: when each job waited and ran, and how full the cluster was."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gangd.cluster.shape import add
+from gangd.cluster.state import Cluster
+from gangd_schemas import events, records
+from gangd_schemas.base import Record
+from gangd_schemas.codec import job_of
+from gangd_schemas.quantities import Amounts
+from gangd_schemas.records import ENDED_PHASES, Phase, Reason
+
+
+@dataclass(slots=True)
+class Span:
+    """One bind. `exit_code` is None unless the task ended by itself."""
+
+    task: str
+    node: str
+    start_ms: int
+    end_ms: int | None = None
+    exit_code: int | None = None
+    stopping: bool = False
+
+
+@dataclass(slots=True)
+class Wait:
+    reason: Reason
+    seq: int
+    start_ms: int
+    end_ms: int | None = None
+
+
+@dataclass(slots=True)
+class JobTrace:
+    spec: events.JobSubmitted
+    roles: list[events.Role]
+    spans: list[Span] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    live: dict[str, Span] = field(default_factory=dict)
+    phase: Phase = Phase.PENDING
+    run_started_ms: int | None = None
+    ended_ms: int | None = None
+    evicted: int = 0
+    history: list[Record] = field(default_factory=list)
+
+    def wait_ms(self, end_ms: int) -> int:
+        """Until its first bind, or for as long as it has waited."""
+        until_ms = end_ms if self.ended_ms is None else self.ended_ms
+        return (self.spans[0].start_ms if self.spans else until_ms) - self.spec.time_ms
+
+    def fold(self, record: Record) -> None:
+        now_ms = record.time_ms
+        match record:
+            case records.Condition():
+                self._note_condition(record)
+            case records.JobBound():
+                if self.run_started_ms is None:
+                    self.run_started_ms = now_ms
+                for bind in record.binds:
+                    self.live[bind.task] = Span(bind.task, bind.node, now_ms)
+                    self.spans.append(self.live[bind.task])
+            case events.TaskFinished() if span := self.live.pop(record.task, None):
+                span.end_ms = now_ms
+                span.exit_code = None if span.stopping or record.lost else record.exit_code
+            case records.JobEvicted():
+                self.evicted += len(record.tasks) if record.claimant else 0
+                for task in self.live.keys() & record.tasks:
+                    self.live[task].stopping = True
+            case records.JobRequeued() if record.tasks is None:
+                self.run_started_ms = None
+            case events.TasksAdded():
+                self.roles += record.tasks
+
+    def _note_condition(self, record: records.Condition) -> None:
+        self.phase = record.phase
+        if record.phase in ENDED_PHASES:
+            self.ended_ms = record.time_ms
+        is_waiting = record.condition == "Unschedulable"
+        if self.waits and self.waits[-1].end_ms is None:
+            if is_waiting and self.waits[-1].reason is record.reason:
+                return
+            self.waits[-1].end_ms = record.time_ms
+        if is_waiting:
+            self.waits.append(Wait(record.reason, record.seq, record.time_ms))
+
+
+@dataclass(slots=True)
+class Sample:
+    """`held` is by queue, without what the queues below it hold."""
+
+    time_ms: int
+    total: Amounts
+    held: dict[str, Amounts]
+
+
+class Timeline:
+    """With `detailed`, it also keeps every sample and each job's records."""
+
+    def __init__(self, *, detailed: bool = False) -> None:
+        self._detailed = detailed
+        self._latest: dict[str, JobTrace] = {}
+        self.jobs: list[JobTrace] = []
+        self.capacities: dict[str, Amounts] = {}
+        self.samples: list[Sample] = []
+        self.start_ms = self.end_ms = 0
+        self.total_over_time: Amounts = {}
+        self.held_over_time: dict[str, Amounts] = {}
+
+    def follow(self, cluster: Cluster, instants: Iterable[list[Record]]) -> "Timeline":
+        for instant in instants:
+            self.add(cluster, instant)
+        return self
+
+    def add(self, cluster: Cluster, instant: list[Record]) -> None:
+        """The records of one time, which `cluster` has just folded."""
+        if not instant:
+            return
+        if not self.samples:
+            self.start_ms = self.end_ms = instant[0].time_ms
+        self.extend_to(instant[0].time_ms)
+        for record in instant:
+            self._fold(cluster, record)
+        if not self._detailed:
+            self.samples.clear()
+        self.samples.append(Sample(self.end_ms, dict(cluster.total), _held(cluster)))
+
+    def extend_to(self, time_ms: int) -> None:
+        if self.samples and (span_ms := time_ms - self.end_ms) > 0:
+            add(self.total_over_time, self.samples[-1].total.items(), span_ms)
+            for queue, held in self.samples[-1].held.items():
+                add(self.held_over_time.setdefault(queue, {}), held.items(), span_ms)
+            self.end_ms = time_ms
+
+    def _fold(self, cluster: Cluster, record: Record) -> None:
+        if isinstance(record, events.JobSubmitted):
+            self._latest[record.name] = JobTrace(record, list(record.tasks))
+            self.jobs.append(self._latest[record.name])
+        if job := self._latest.get(job_of(record) or ""):
+            job.fold(record)
+            if self._detailed:
+                job.history.append(record)
+        elif isinstance(record, events.NodeJoined):
+            node = cluster.nodes.get(record.name)
+            self.capacities[record.name] = node.capacity if node else {}
+        elif isinstance(record, events.NodeLeft | records.NodeLost):
+            for job in self._latest.values():
+                for task in [task for task, span in job.live.items() if span.node == record.name]:
+                    job.live.pop(task).end_ms = record.time_ms
+
+
+def _held(cluster: Cluster) -> dict[str, Amounts]:
+    held = {}
+    for name, queue in cluster.queues.items():
+        if queue.running:
+            held[name] = dict(queue.allocated)
+            for child in queue.children:
+                add(held[name], child.allocated.items(), -1)
+    return held

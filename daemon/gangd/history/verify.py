@@ -1,0 +1,114 @@
+"""Running each recorded cycle again, and comparing what it decides with what the log says."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gangd.cluster import checkpoint, fold
+from gangd.cluster.state import Cluster
+from gangd.engine import Engine
+from gangd.history.recording import all_records
+from gangd.scheduling.policy import DEFAULT_CONFIG, Policy
+from gangd_eventstore.reader import LogReader
+from gangd_schemas.base import Record
+from gangd_schemas.records import ConfigLoaded, CycleFailed, CycleRan, Decision
+
+
+class Difference(NamedTuple):
+    """A side is None where its cycle had no more to decide."""
+
+    seq: int
+    recorded: Record | None
+    recomputed: Record | None
+
+
+@dataclass
+class Verification:
+    records: int = 0
+    cycles: int = 0
+    snapshots: int = 0
+    version: str = ""
+    """Of the gangd that wrote the last record looked at."""
+    difference: Difference | None = None
+    bad_snapshot: int | None = None
+
+
+class _Verifier:
+    def __init__(self, override: Policy | None) -> None:
+        self._override = override
+        self.cluster = Cluster()
+        self._engine = Engine(self.cluster, override or Policy(DEFAULT_CONFIG))
+        self._expected: deque[Record] = deque()
+        self._owes_cycle = False
+
+    def compare(self, record: Record | None) -> Difference | None:
+        """None stands for the end of the log."""
+        is_decision = isinstance(record, Decision)
+        if not (self._expected or is_decision):
+            if isinstance(record, CycleRan):
+                self._run_cycle(record.time_ms)
+                if not self._expected:
+                    return None
+            elif self._owes_cycle and (record is None or record.time_ms > self.cluster.time_ms):
+                # Events are always followed by a cycle, and no mark means that it decided nothing.
+                self._run_cycle(self.cluster.time_ms)
+        if self._expected or is_decision:
+            return self._match(record)
+        if record:
+            self._take_input(record)
+        return None
+
+    def _run_cycle(self, now_ms: int) -> None:
+        self._engine.run_cycle(now_ms)
+        self._expected.extend(self._engine.drain())
+        self._owes_cycle = False
+
+    def _match(self, record: Record | None) -> Difference | None:
+        expected = self._expected.popleft() if self._expected else None
+        if expected == record:
+            return None
+        if isinstance(expected, CycleRan):
+            expected = self._expected.popleft()
+        recorded = record if isinstance(record, Decision) else None
+        return Difference(record.seq if record else self.cluster.seq, recorded, expected)
+
+    def _take_input(self, record: Record) -> None:
+        if isinstance(record, ConfigLoaded):
+            policy = self._override or Policy(record.config)
+            record = replace(record, usage_half_life_ms=policy.usage_half_life_ms)
+            self._engine = Engine(self.cluster, policy)
+        fold.apply(self.cluster, record)
+        self._owes_cycle = not isinstance(record, CycleFailed)
+
+
+def verify(
+    reader: LogReader, until: int | None = None, override: Policy | None = None
+) -> Verification:
+    """Stops at the first difference. Snapshots on the way are checked against the fold."""
+    verifier, found = _Verifier(override), Verification()
+    snapshots = {} if override else _snapshot_seqs(reader)
+    is_whole_log = until is None or until >= reader.last_seq
+    for record in chain(all_records(reader, until), [None] if is_whole_log else []):
+        if difference := verifier.compare(record):
+            found.difference = difference
+            break
+        if record is None:
+            break
+        found.records += 1
+        found.cycles += isinstance(record, CycleRan)
+        if isinstance(record, ConfigLoaded):
+            found.version = record.version
+        if record.seq in snapshots and record.seq == verifier.cluster.seq:
+            found.snapshots += 1
+            _, saved = next(reader.snapshots(checkpoint.FORMAT, record.seq))
+            if not checkpoint.holds(saved, verifier.cluster):
+                found.bad_snapshot = record.seq
+                break
+    return found
+
+
+def _snapshot_seqs(reader: LogReader) -> dict[int, None]:
+    return {seq: None for seq, _ in reader.snapshots(checkpoint.FORMAT)}

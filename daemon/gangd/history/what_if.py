@@ -1,0 +1,219 @@
+"""The recorded arrivals, with the durations that were observed, run again on other terms."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gangd.cluster.state import Cluster
+from gangd.history.recording import instants
+from gangd.history.timeline import JobTrace, Span, Timeline
+from gangd.scheduling.policy import DEFAULT_CONFIG, Policy
+from gangd.simulation.scenario import EVERY_TASK, Arrival, Run, Runs
+from gangd.simulation.simulator import Simulator
+from gangd_eventstore.reader import LogReader
+from gangd_schemas import events
+from gangd_schemas.base import Record
+from gangd_schemas.codec import job_of
+from gangd_schemas.config import Config
+from gangd_schemas.errors import GangdError, quoted, suggestion
+from gangd_schemas.records import ConfigLoaded, CycleFailed, Observation
+
+_ENDLESS = Run(None)
+
+
+@dataclass
+class Recording:
+    timeline: Timeline
+    arrivals: list[Arrival]
+    configs: list[Config]
+
+    @property
+    def open_ended(self) -> int:
+        """How many jobs show nothing of how long they take."""
+        jobs = [a for a in self.arrivals if isinstance(a.record, events.JobSubmitted)]
+        return sum(EVERY_TASK not in arrival.runs for arrival in jobs)
+
+
+def read_recording(reader: LogReader, until: int | None = None) -> Recording:
+    cluster, timeline = Cluster(), Timeline()
+    inputs: list[events.Event | Observation] = []
+    for instant in instants(reader, cluster, until):
+        timeline.add(cluster, instant)
+        inputs += [
+            record
+            for record in instant
+            if isinstance(record, events.Event | Observation)
+            and not isinstance(record, events.TaskEvent | CycleFailed)
+        ]
+    runs = {job.spec.seq: _observed_runs(job, timeline.end_ms) for job in timeline.jobs}
+    arrivals = [
+        Arrival(r.time_ms, r, runs.get(r.seq, {}), getattr(r, "sender", ""), f"seq {r.seq}")
+        for r in inputs
+    ]
+    configs = [record.config for record in inputs if isinstance(record, ConfigLoaded)]
+    return Recording(timeline, arrivals, configs or [DEFAULT_CONFIG])
+
+
+def _observed_runs(job: JobTrace, end_ms: int) -> Runs:
+    """A task that never ran takes after the others of its job."""
+    by_task: dict[str, list[Span]] = {}
+    for span in job.spans:
+        by_task.setdefault(span.task, []).append(span)
+    runs = {task: _runs_of_task(spans, end_ms) for task, spans in by_task.items()}
+    finite = [tuple(each) for each in runs.values() if each[0] is not _ENDLESS]
+    if not finite:
+        return {}
+    typical = list(sorted(finite, key=lambda each: each[0])[median_low(range(len(finite)))])
+    return {EVERY_TASK: typical} | {task: each for task, each in runs.items() if each != typical}
+
+
+def _runs_of_task(spans: list[Span], end_ms: int) -> list[Run]:
+    lengths = [(end_ms if s.end_ms is None else s.end_ms) - s.start_ms for s in spans]
+    runs = [
+        Run(n, s.exit_code) for s, n in zip(spans, lengths, strict=True) if s.exit_code is not None
+    ]
+    outlasted = spans[-1].exit_code is None and (not runs or lengths[-1] >= (runs[-1][0] or 0))
+    return [*runs, _ENDLESS] if outlasted else runs
+
+
+@dataclass
+class Changes:
+    policy: Policy | None = None
+    added: Sequence[events.NodeJoined] = ()
+    copies: Mapping[str, int] = field(default_factory=dict)
+    """How many more nodes to add like each of these."""
+    removed: Sequence[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.policy or self.added or self.copies or self.removed)
+
+
+class Rerun(Simulator):
+    """Takes each recorded event that still makes sense when it comes."""
+
+    def __init__(self, policy: Policy, arrivals: Sequence[Arrival]) -> None:
+        super().__init__(policy, arrivals)
+        self.now_ms = arrivals[0].at_ms if arrivals else 0
+        self.accepted: list[Arrival] = []
+        self.skipped: Counter[str] = Counter()
+        self.recorded_seqs: dict[int, int] = {}
+        """For each submission here, its `seq` in the recording."""
+        self._names: dict[str, str] = {}
+
+    def arrive(self, arrival: Arrival) -> None:
+        recorded = arrival.record
+        arrival = arrival._replace(record=self._retargeted(recorded))
+        try:
+            super().arrive(arrival)
+        except GangdError:
+            self.skipped[recorded.type] += 1
+            return
+        self.accepted.append(arrival)
+        if isinstance(recorded, events.JobSubmitted):
+            self.recorded_seqs[self.cluster.seq] = recorded.seq
+
+    def _retargeted(self, record: events.Event | Observation) -> events.Event | Observation:
+        """A name that was free again in the recording may still be in use here."""
+        jobs, names = self.cluster.jobs, self._names
+        if isinstance(record, events.JobSubmitted):
+            after = tuple(names.get(name, name) for name in record.after)
+            names.pop(record.name, None)
+            if record.name in jobs and not jobs[record.name].is_gone:
+                names[record.name] = f"{record.name[:48]}.{record.seq}"
+            return replace(record, name=names.get(record.name, record.name), after=after)
+        if isinstance(record, events.JobEvent):
+            job = jobs.get(names.get(record.job, record.job))
+            return (
+                replace(record, job=job.name, submitted=record.submitted and job.seq)
+                if job
+                else record
+            )
+        return record
+
+
+class Shift(NamedTuple):
+    """How long one job waited in each history."""
+
+    name: str
+    recorded_ms: int
+    other_ms: int
+
+
+class WhatIf:
+    def __init__(self, recording: Recording, changes: Changes) -> None:
+        self.recording = recording
+        policy = changes.policy or Policy(recording.configs[0])
+        self.rerun = Rerun(policy, _changed(recording.arrivals, changes))
+
+    def run(self) -> Iterator[list[Record]]:
+        """To the end of the recording, then on until the jobs that ended there have ended here."""
+        rerun, recorded = self.rerun, self.recording.timeline
+        yield from rerun.run(recorded.end_ms)
+        ended = {job.spec.seq for job in recorded.jobs if job.ended_ms is not None}
+        late = [job for job in rerun.cluster.jobs.values() if rerun.recorded_seqs[job.seq] in ended]
+        further = rerun.run()
+        while late:
+            if late[-1].ended_ms is not None:
+                late.pop()
+            elif (instant := next(further, None)) is not None:
+                yield instant
+            else:
+                return
+
+    def shifts(self, other: Timeline) -> list[Shift]:
+        """The jobs whose wait changed, from the one that gains most."""
+        recorded = self.recording.timeline
+        before = {job.spec.seq: job for job in recorded.jobs}
+        shifts = []
+        for job in other.jobs:
+            was = before[self.rerun.recorded_seqs[job.spec.seq]]
+            if was.spans or job.spans:
+                waits = was.wait_ms(recorded.end_ms), job.wait_ms(other.end_ms)
+                shifts.append(Shift(was.spec.name, *waits))
+        changed = [shift for shift in shifts if shift.recorded_ms != shift.other_ms]
+        return sorted(changed, key=lambda shift: shift.other_ms - shift.recorded_ms)
+
+    def assumptions(self) -> list[str]:
+        lines = ["Each task runs as long as it did, on any node, and stops at once when told to."]
+        if count := self.recording.open_ended:
+            lines.append(
+                f"Jobs with no task that ended by itself ({count}) are taken to run until they "
+                "are cancelled or reach their time limit."
+            )
+        if skipped := self.rerun.skipped:
+            counts = ", ".join(f"{count} {kind}" for kind, count in skipped.items())
+            lines.append(f"Left out, as they no longer applied: {counts}.")
+        return lines
+
+
+def _changed(arrivals: list[Arrival], changes: Changes) -> list[Arrival]:
+    joins = {
+        a.record.name: a for a in reversed(arrivals) if isinstance(a.record, events.NodeJoined)
+    }
+    for name in (*changes.removed, *changes.copies):
+        if name not in joins:
+            raise GangdError(f"no node {quoted(name)} is in the log{suggestion(name, joins)}")
+    added = list(changes.added)
+    for name, count in changes.copies.items():
+        model = joins[name].record
+        added += [replace(model, name=f"{name[:50]}-copy{n + 1}") for n in range(count)]  # type: ignore[misc]
+    for node in added:
+        if node.name in joins:
+            raise GangdError(f"the log already has a node {node.name}")
+
+    def is_kept(record: Record) -> bool:
+        if isinstance(record, ConfigLoaded):
+            return changes.policy is None
+        is_about_node = record.type.startswith("node.") and not job_of(record)
+        return not (is_about_node and getattr(record, "name", None) in changes.removed)
+
+    start_ms = arrivals[0].at_ms if arrivals else 0
+    kept = [arrival for arrival in arrivals if is_kept(arrival.record)]
+    # After the nodes that were there from the start, which win ties.
+    first_job = next((i for i, a in enumerate(kept) if job_of(a.record)), len(kept))
+    at_ms = kept[first_job - 1].at_ms if first_job else start_ms
+    return [*kept[:first_job], *(Arrival(at_ms, node) for node in added), *kept[first_job:]]

@@ -1,0 +1,65 @@
+"""One job's answer, put together."""
+
+from gangd.cluster.job import PENDING
+from gangd.cluster.state import Cluster
+from gangd.history.log import history_of, load_state
+from gangd.history.timeline import JobTrace
+from gangd.history.why.evicted import why_evicted
+from gangd.history.why.placed import why_placed
+from gangd.history.why.waiting import why_waiting
+from gangd_eventstore.reader import LogReader
+from gangd_schemas.base import Record
+from gangd_schemas.errors import RefusedError, quoted, suggestion
+from gangd_schemas.events import JobSubmitted
+from gangd_schemas.quantities import format_duration
+from gangd_schemas.records import JobBound, JobEvicted
+from gangd_schemas.views import Why
+
+_MOST_WAITS = 8
+
+
+def explain(reader: LogReader, cluster: Cluster, name: str, now_ms: int) -> Why:
+    """`cluster` is the log's state at the point asked about, and is left as it is."""
+    history = history_of(reader, name, cluster.seq)
+    job = cluster.jobs.get(name)
+    if job is None and history:
+        job = load_state(reader, history[-1].seq).jobs.get(name)
+    if job is None:
+        advice = suggestion(name, list(cluster.jobs)[-300:])
+        held = f"the log holds seq {reader.first_seq} to {reader.last_seq}"
+        raise RefusedError("unknown", f"unknown job {quoted(name)}; {held}{advice}")
+    sections: dict[str, list[str]] = {}
+    if job.ended_ms is None and (job.counts[PENDING] or not job.has_minimum):
+        summary, sections = why_waiting(cluster, name, now_ms)
+    elif job.condition:
+        summary = f"{name} is {job.condition.phase}: {job.condition.message}"
+    else:
+        summary = f"{name} has just been bound."
+    evictions = [record for record in history if isinstance(record, JobEvicted) and record.claimant]
+    if evictions:
+        sections[f"Why it was evicted, at seq {evictions[-1].seq}"] = why_evicted(
+            reader, evictions[-1]
+        )
+    binds = [record for record in history if isinstance(record, JobBound)]
+    run = [
+        record
+        for record in binds
+        if job.started_ms is not None and record.time_ms >= job.started_ms
+    ]
+    if run:
+        sections[f"Why these nodes, at seq {run[0].seq}"] = why_placed(reader, run[0])
+    sections["How it has waited"] = _waits(history, now_ms)
+    return Why(name, cluster.seq, now_ms, summary, {k: v for k, v in sections.items() if v})
+
+
+def _waits(history: list[Record], now_ms: int) -> list[str]:
+    trace = JobTrace(JobSubmitted("", ()), [])
+    for record in history:
+        trace.fold(record)
+    spans = [((now_ms if w.end_ms is None else w.end_ms) - w.start_ms, w) for w in trace.waits]
+    longest = sorted(spans, key=lambda span: -span[0])[:_MOST_WAITS]
+    return [
+        f"{format_duration(length_ms)} for {wait.reason}, from seq {wait.seq}"
+        for length_ms, wait in sorted(longest, key=lambda span: span[1].seq)
+        if length_ms
+    ]
