@@ -1,7 +1,8 @@
 """Bytes to typed messages and back, with errors that name the field."""
 
-import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from typing import Any, get_args
 
 import msgspec
@@ -15,6 +16,7 @@ from gangd_schemas.errors import RefusedError, invalid, quoted, suggestion
 from gangd_schemas.events import AnyEvent, Event, JobSubmitted, Role, TasksAdded
 from gangd_schemas.queries import AnyQuery, Query
 from gangd_schemas.records import AnyRecord
+from gangd_schemas.wording import explain
 
 HIDDEN = "<hidden>"
 
@@ -39,6 +41,7 @@ _decode_inbound = msgspec.json.Decoder(AnyEvent | AnyQuery).decode
 _decode_head = msgspec.json.Decoder(_Head).decode
 _decode_array = msgspec.json.Decoder(list[Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_MOST_ITEMS_SPLIT = 500_000
 
 
 def split_payload(payload: bytes) -> list[Raw]:
@@ -50,15 +53,36 @@ def split_payload(payload: bytes) -> list[Raw]:
     payload = payload.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not payload.startswith(b"["):
         return [Raw(payload)]
+    too_long = RefusedError(
+        "limit", f"the array is over the limit of {limits.EVENTS_PER_MESSAGE} events"
+    )
+    if payload.count(b",") > _MOST_ITEMS_SPLIT and _has_too_many_items(payload):
+        raise too_long
     try:
         items = _decode_array(payload)
     except _UNREADABLE as error:
         raise _malformed(error) from None
     if len(items) > limits.EVENTS_PER_MESSAGE:
-        raise RefusedError(
-            "limit", f"the array is over the limit of {limits.EVENTS_PER_MESSAGE} events"
-        )
+        raise too_long
     return items
+
+
+@cache
+def _longest_array() -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(tuple[(Raw,) * limits.EVENTS_PER_MESSAGE])  # type: ignore[misc]
+
+
+def _has_too_many_items(array: bytes) -> bool:
+    """Stops at the first item too many, where a list of millions would take 500 MB.
+
+    Without its closing bracket, an array that is short enough fails as truncated instead.
+    """
+    with suppress(*_UNREADABLE):
+        try:
+            _longest_array().decode(array.rstrip()[:-1])
+        except msgspec.ValidationError:
+            return True
+    return False
 
 
 def peek_id(item: Raw) -> MessageId | None:
@@ -118,44 +142,13 @@ def _explain_item(error: msgspec.ValidationError, item: Raw | bytes) -> RefusedE
 
 def unknown_type(kind: object, known: Iterable[str]) -> RefusedError:
     if not isinstance(kind, str):
-        return invalid("type", "is missing; it names the event, such as 'job.submitted'")
+        problem = "is missing" if kind is None else f"{quoted(kind)} is not text"
+        return invalid("type", f"{problem}; it names the event, such as 'job.submitted'")
+    if kind in INBOUND_TYPES:
+        return invalid("type", f"{kind!r} is a query, not an event")
     if kind in RECORD_TYPES:
         return invalid("type", f"{kind!r} is a decision or record of the daemon's, not an event")
     return invalid("type", f"unknown type {quoted(kind)}{suggestion(kind, known)}")
-
-
-def explain(error: msgspec.ValidationError, document: Any, schema: Any) -> RefusedError:
-    """Reword msgspec's error as `path: problem`, with the offending value or a suggestion."""
-    problem, _, where = str(error).partition(" - at ")
-    path = where.rpartition("$")[2].strip("`.")
-    if field := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        name = field[1] if field[1].isprintable() and len(field[1]) < 80 else quoted(field[1])
-        advice = suggestion(field[1], _field_names(msgspec.inspect.type_info(schema)))
-        return invalid(f"{path}.{name}".lstrip("."), f"unknown field{advice}")
-    if field := re.fullmatch(r"Object missing required field `(.*)`", problem):
-        return invalid(f"{path}.{field[1]}".lstrip("."), "is missing")
-    problem = problem[0].lower() + problem[1:200].replace("`", "")
-    value = _value_at(document, path)
-    if isinstance(value, int | float | str) and "env" not in path and repr(value) not in problem:
-        problem += f" ({quoted(value)} was given)"
-    return invalid(path, problem)
-
-
-def _value_at(document: Any, path: str) -> object:
-    try:
-        for name, index in re.findall(r"(\w+)|\[(\d+|\.\.\.)\]", path):
-            document = document[name or int(index)]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return document
-
-
-def _field_names(info: Any) -> list[str]:
-    if isinstance(info, msgspec.inspect.StructType):
-        own = [field.encode_name for field in info.fields]
-        return own + [name for field in info.fields for name in _field_names(field.type)]
-    inner = getattr(info, "types", None) or [getattr(info, "item_type", None)]
-    return [name for part in inner if part for name in _field_names(part)]
 
 
 def redacted(record: Record, *, commands: bool = False) -> Record:

@@ -1,6 +1,7 @@
 """The errors that users see."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable
 
 
@@ -23,7 +24,7 @@ def invalid(path: str, problem: str) -> RefusedError:
 
 def quoted(value: object) -> str:
     """A user's value, escaped and short enough for a message."""
-    text = repr(value)
+    text = repr(value[:80]) if isinstance(value, str) else reprlib.repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 

@@ -26,7 +26,8 @@ def is_sender(name: str) -> bool:
     """A prefix does not count toward the length, so that every node and gate can have a sender."""
     if name.startswith(GATE_PREFIX):
         return bool(DOTTED_NAME.fullmatch(name.removeprefix(GATE_PREFIX)))
-    return bool(NODE_NAME.fullmatch(name.removeprefix(NODE_PREFIX)))
+    prefix = WATCH_PREFIX if name.startswith(WATCH_PREFIX) else NODE_PREFIX
+    return bool(NODE_NAME.fullmatch(name.removeprefix(prefix)))
 
 
 def is_user(sender: str) -> bool:

@@ -40,8 +40,8 @@ _LONGEST_TEXT = 64
 @lru_cache(maxsize=4096, typed=True)
 def parse_quantity(quantity: Quantity) -> int:
     """A Kubernetes quantity in thousandths. Raises ValueError with advice."""
-    text = str(quantity).strip()
-    match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST_TEXT else None
+    text = str(quantity)
+    match = _QUANTITY.fullmatch(text.strip()) if len(text) <= _LONGEST_TEXT else None
     if not match or match[2] not in _SCALES:
         raise ValueError(f"{quoted(quantity)} is not a quantity; try {_likely_meant(match)}")
     value = Fraction(match[1]) * _SCALES[match[2]]
@@ -90,8 +90,8 @@ def to_quantities(amounts: Mapping[str, int]) -> dict[str, Quantity]:
 @lru_cache(maxsize=4096, typed=True)
 def parse_duration_ms(duration: Duration) -> int:
     """Seconds, text such as `1h30m`, or Slurm's `D-HH:MM:SS`, in milliseconds."""
-    text = str(duration).strip().lower()
-    seconds = _seconds(text) if len(text) <= _LONGEST_TEXT else None
+    text = str(duration)
+    seconds = _seconds(text.strip().lower()) if len(text) <= _LONGEST_TEXT else None
     if seconds is None:
         raise ValueError(f'{quoted(duration)} is not a duration; try 90, "1h30m" or "01:30:00"')
     if seconds < 0:

@@ -2,17 +2,16 @@
 
 import re
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from gangd_schemas.codec import explain
 from gangd_schemas.errors import GangdError, quoted
+from gangd_schemas.wording import explain, type_info
 
 _TRUTH = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
-_type_info = cache(inspect.type_info)
+_WHOLE = re.compile(r" *[-+]?[0-9]{1,30}(\.0*)? *")
 
 
 def plain(word: object) -> str:
@@ -21,7 +20,8 @@ def plain(word: object) -> str:
 
 
 def respell(word: Any, known: Iterable[str]) -> Any:
-    return next((name for name in known if plain(name) == plain(word)), word)
+    wanted = plain(word) if isinstance(word, str) else None
+    return next((name for name in known if plain(name) == wanted), word)
 
 
 def convert(value: Any, schema: Any) -> Any:
@@ -29,7 +29,7 @@ def convert(value: Any, schema: Any) -> Any:
     try:
         return msgspec.convert(value, schema)
     except msgspec.ValidationError:
-        value = _conform(value, _type_info(schema))
+        value = _conform(value, type_info(schema))
     try:
         return msgspec.convert(value, schema)
     except msgspec.ValidationError as error:
@@ -52,7 +52,7 @@ def _conform(value: Any, info: inspect.Type) -> Any:
             return str(value).lower()
         case inspect.BoolType() if isinstance(value, str):
             return _TRUTH.get(value.strip().lower(), value)
-        case inspect.IntType() if re.fullmatch(r" *[-+]?[0-9]{1,30}(\.0*)? *", str(value)):
+        case inspect.IntType() if isinstance(value, float | str) and _WHOLE.fullmatch(str(value)):
             return int(str(value).partition(".")[0])
     return value
 

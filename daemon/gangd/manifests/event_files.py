@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gangd.manifests.conform import convert, respell
-from gangd.manifests.documents import located, read_documents
+from gangd.manifests.conform import convert, plain, respell
+from gangd.manifests.documents import located, members, read_documents
 from gangd.manifests.volcano import Volcano
 from gangd_schemas.codec import EVENT_TYPES, check_inbound, unknown_type
 from gangd_schemas.errors import GangdError, quoted
@@ -25,43 +25,51 @@ def read_events(paths: Sequence[Path], notify: Callable[[str], None]) -> list[tu
         items += [
             (f"{path}: event {n}" if numbered else str(path), x) for n, x in enumerate(found, 1)
         ]
-    reader = EventReader([item for _, item in items], notify)
+    reader = EventReader(items, notify)
     events = [(place, event) for place, item in items for event in reader.events_of(item, place)]
+    if items and not events:
+        raise GangdError(f"{', '.join(map(str, paths))}: no event, Job, Queue or PodGroup to send")
     refuse_cycles(event for _, event in events)
     return _in_dependency_order(events)
 
 
 def _items(document: Any) -> list[Any]:
-    if isinstance(document, dict) and str(document.get("kind", "")).endswith("List"):
-        document = document.get("items") or []
-    if isinstance(document, dict) and "events" in document and "type" not in document:
-        raise GangdError("is a scenario, for `gangd simulate`; to submit, give just its events")
-    return (
-        [item for item in document if item is not None]
-        if isinstance(document, list)
-        else [document]
-    )
+    if isinstance(document, dict) and not _is_manifest(document) and "type" not in document:
+        if "events" in document:
+            raise GangdError("is a scenario, for `gangd simulate`; to submit, give just its events")
+        if "actions" in document or "tiers" in document:
+            raise GangdError("is a scheduler config, for `gangd check` and --config")
+    return members(document)
 
 
 class EventReader:
-    def __init__(self, items: Iterable[Any], notify: Callable[[str], None]) -> None:
-        self._volcano = Volcano([item for item in items if _is_manifest(item)])
+    """Given every item with its place first, since manifests refer to each other."""
+
+    def __init__(self, items: Iterable[tuple[str, Any]], notify: Callable[[str], None]) -> None:
+        self._volcano = Volcano()
         self._notify = notify
+        for place, item in items:
+            if _is_manifest(item):
+                with located(place):
+                    self._volcano.learn(item)
 
     def events_of(self, item: Any, place: str) -> list[Event]:
-        try:
+        with located(place):
             if not _is_manifest(item):
                 return [event_from(item)]
-            documents, notices = self._volcano.translate(item)
-            for notice in notices:
-                self._notify(f"{place}: {notice}")
-            return [event_from(document) for document in documents]
-        except GangdError as error:
-            raise GangdError(f"{place}: {error}") from None
+            title, documents, notices = self._volcano.translate(item)
+            with located(title):
+                events = [event_from(document) for document in documents]
+        for notice in notices:
+            self._notify(f"{place}: {title}: {notice}")
+        return events
 
 
 def _is_manifest(item: Any) -> bool:
-    return isinstance(item, dict) and "type" not in item and "kind" in map(str.lower, item)
+    """A Secret has a `type` too."""
+    if not isinstance(item, dict) or ("type" in item and "apiVersion" not in item):
+        return False
+    return "kind" in map(plain, item)
 
 
 def event_from(item: Any) -> Event:
@@ -102,14 +110,11 @@ def _in_dependency_order(events: list[tuple[str, Event]]) -> list[tuple[str, Eve
             first.setdefault(event.name, position)
     order: dict[int, None] = {}
     for position in range(len(events)):
-        chain = [position]
-        while True:
-            event = events[chain[-1]][1]
-            needed = first.get(
-                getattr(event, "queue", None) or getattr(event, "parent", None) or ""
-            )
-            if needed is None or needed in order or needed in chain:
-                break
-            chain.append(needed)
+        chain: dict[int, None] = {}
+        needed: int | None = position
+        while needed is not None and needed not in order and needed not in chain:
+            chain[needed] = None
+            event = events[needed][1]
+            needed = first.get(getattr(event, "queue", "") or getattr(event, "parent", ""))
         order.update(dict.fromkeys(reversed(chain)))
     return [events[position] for position in order]

@@ -1,11 +1,19 @@
 """Reading a mapping field by field, so that what was not read can be named."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gangd.manifests.conform import convert, plain
+from gangd.manifests.conform import convert, plain, respell
 from gangd.manifests.documents import located
 from gangd_schemas.errors import GangdError, quoted, suggestion
+
+
+def one_of(word: str, options: Sequence[str], path: str) -> str:
+    name: str = respell(word, options)
+    if name not in options:
+        advice = suggestion(word, options) or f"; there are {', '.join(options)}"
+        raise GangdError(f"{path}: unknown {quoted(word)}{advice}")
+    return name
 
 
 class Fields:
@@ -23,14 +31,25 @@ class Fields:
         self._parts: list[Fields] = []
 
     def path_of(self, name: str) -> str:
-        return f"{self.path}.{name}" if self.path else name
+        shown = name if name.isprintable() and len(name) <= 253 else quoted(name)
+        return f"{self.path}.{shown}" if self.path else shown
 
     def get(self, name: str, schema: Any = Any, default: Any = None) -> Any:
-        _, value = self._read[name] = self._unread.pop(plain(name), (name, None))
+        earlier = self._read.get(name, (name, None))
+        _, value = self._read[name] = self._unread.pop(plain(name), earlier)
         if value is None:
             return default
         with located(self.path_of(name)):
             return convert(value, schema)
+
+    def choice(self, name: str, options: Sequence[str], default: str | None = None) -> str:
+        word: str = self.require(name, str) if default is None else self.get(name, str) or default
+        return one_of(word, options, self.path_of(name))
+
+    def honour_only(self, name: str, value: object) -> None:
+        """Any other value leaves the field unread."""
+        if self.get(name, type(value), value) != value:
+            self.unget(name)
 
     def unget(self, name: str) -> None:
         """Count a field as unread after all."""
@@ -56,14 +75,15 @@ class Fields:
         for name in names:
             self.get(name)
 
-    def unread(self) -> Iterator[tuple[str, str]]:
+    def unread(self, *, blank_too: bool = False) -> Iterator[tuple[str, str]]:
         """The path of each field that says something, and advice on its spelling."""
         for key, value in self._unread.values():
-            if value not in (None, {}):
-                yield self.path_of(key), suggestion(key, self._read)
+            if blank_too or value not in (None, {}, [], ""):
+                others = [name for name in self._read if plain(name) != plain(key)]
+                yield self.path_of(key), suggestion(key, others)
         for part in self._parts:
-            yield from part.unread()
+            yield from part.unread(blank_too=blank_too)
 
     def refuse_unread(self) -> None:
-        for path, advice in self.unread():
+        for path, advice in self.unread(blank_too=True):
             raise GangdError(f"{path}: unknown field{advice}")

@@ -1,13 +1,12 @@
 """A scheduler config, ours or Volcano's, bare or in its ConfigMap."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from msgspec import json
-
 from gangd.manifests.conform import respell
-from gangd.manifests.documents import located, parse_documents, read_documents
+from gangd.manifests.documents import located, members, parse_documents, read_documents
 from gangd.manifests.fields import Fields
 from gangd.scheduling.policy import DEFAULT_CONFIG, Policy, installed
 from gangd_schemas.config import Config, PluginConfig
@@ -43,7 +42,15 @@ _FIXED_SWITCHES = {
     **dict.fromkeys(("enableJobReady", "enableJobPipelined", "enableJobStarving"), True),
     **dict.fromkeys(("enableBestNode", "enabledVictim", "enableHierarchy"), True),
     **dict.fromkeys(("enabledSubJobReady", "enabledSubJobPipelined", "enabledSubJobOrder"), True),
-    "enabledClusterOrder": False,
+    **dict.fromkeys(("enabledClusterOrder", "enableNamespaceOrder"), False),
+}
+# Families of Volcano's arguments. Plugins name the single ones themselves.
+_IDLE_ARGUMENTS = {
+    "predicates": ("predicate.resources*", "volumebinding.*", "dynamicresources.*"),
+    "network-topology-aware": ("hypernode.binpack.resources.*",),
+    "resource-strategy-fit": ("sra.*", "proportional.*"),
+    "capacity": ("capacity.*Enable", "ancestorReclaimLevel"),
+    "fairshare": ("fairshare.*",),
 }
 _ACTION_ARGUMENTS = (
     *("predicateErrorCacheEnable", "enableTopologyAwarePreemption", "maxDomains"),
@@ -56,21 +63,27 @@ def read_policy(path: Path | None, notify: Notify) -> Policy:
     if path is None:
         return Policy(DEFAULT_CONFIG)
     with located(path):
-        return policy_from(_find_conf(read_documents(path)), lambda text: notify(f"{path}: {text}"))
+        documents = read_documents(path)
+        if not documents:
+            notify(f"{path}: is empty, so the default config applies")
+        return policy_from(_find_conf(documents), lambda text: notify(f"{path}: {text}"))
 
 
 def _find_conf(documents: list[Any]) -> Any:
-    confs = []
-    for document in documents:
+    """An installer's manifest holds other ConfigMaps too, so files are told apart by name."""
+    confs, files = [], []
+    for document in (member for outer in documents for member in members(outer)):
         fields = Fields(document)
         kind = fields.get("kind", str)
         if kind is None:
             confs.append(document)
         elif kind.lower() == "configmap":
-            files = fields.get("data", dict[str, str], {})
-            for name in [name for name in files if name.endswith(".conf")] or files:
-                with located(f"data.{name}"):
-                    confs += parse_documents(files[name])
+            files += fields.get("data", dict[str, str], {}).items()
+    for pattern in ("*scheduler*.conf", "*.conf"):
+        files = [file for file in files if fnmatchcase(file[0], pattern)] or files
+    for name, text in files:
+        with located(f"data.{name}"):
+            confs += parse_documents(text)
     if len(confs) > 1 or (documents and not confs):
         raise GangdError(f"holds {len(confs)} scheduler configs, and should hold one")
     return confs[0] if confs else None
@@ -85,7 +98,9 @@ def policy_from(document: Any, notify: Notify) -> Policy:
         entries = [_tier(tier, f"tiers[{index}]", idle) for index, tier in enumerate(tiers)]
         plugins = tuple(plugin for tier in entries for plugin in tier)
     for entry in fields.parts("configurations"):
-        _actions(entry.require("name", str), [])
+        action = entry.require("name", str)
+        with located(entry.path):
+            _known("action", action, (*_OTHER_NAMES, *_IDLE_ACTIONS))
         arguments = entry.part("arguments")
         idle += [name for name in _ACTION_ARGUMENTS if arguments.get(name) is not None]
     if fields.get("metrics"):
@@ -100,16 +115,21 @@ def policy_from(document: Any, notify: Notify) -> Policy:
     return policy
 
 
+def _known(kind: str, word: str, volcanos: tuple[str, ...]) -> str:
+    known = [*installed(kind), *volcanos]
+    name: str = word if word in known else respell(word, known)
+    if name not in known:
+        advice = suggestion(word, known) or f"; there are {', '.join(sorted(installed(kind)))}"
+        raise GangdError(f"unknown {kind} {quoted(word)}{advice}")
+    return name
+
+
 def _actions(given: str | list[str] | None, idle: list[str]) -> tuple[str, ...]:
     if given is None:
         return DEFAULT_CONFIG.actions
     words = [w.strip() for w in (given if isinstance(given, str) else ",".join(given)).split(",")]
-    known = [*installed("action"), *_OTHER_NAMES, *_IDLE_ACTIONS]
-    names = [respell(word, known) for word in words if word]
-    for name in names:
-        if name not in known:
-            advice = suggestion(name, known) or f"; there are {', '.join(installed('action'))}"
-            raise GangdError(f"actions: unknown action {quoted(name)}{advice}")
+    with located("actions"):
+        names = [_known("action", word, (*_OTHER_NAMES, *_IDLE_ACTIONS)) for word in words if word]
     _refuse_repeats("action", names)
     idle += [name for name in names if name in _IDLE_ACTIONS]
     if not names:
@@ -121,7 +141,9 @@ def _tier(tier: Any, path: str, idle: list[str]) -> list[PluginConfig]:
     fields = Fields(tier, path)
     plugins = []
     for entry in fields.parts("plugins"):
-        name = respell(entry.require("name", str), [*installed("plugin"), *_IDLE_PLUGINS])
+        word = entry.require("name", str)
+        with located(entry.path):
+            name = _known("plugin", word, _IDLE_PLUGINS)
         arguments = entry.get("arguments", dict[str, Any], {})
         disabled = {
             hook: None
@@ -134,10 +156,21 @@ def _tier(tier: Any, path: str, idle: list[str]) -> list[PluginConfig]:
         if name in _IDLE_PLUGINS and name not in installed("plugin"):
             idle.append(name)
         else:
-            # As the log will give it back, so that an unchanged config is seen to be unchanged.
-            plugins.append(PluginConfig(name, json.decode(json.encode(arguments)), tuple(disabled)))
+            plugins.append(PluginConfig(name, _in_effect(name, arguments, idle), tuple(disabled)))
     fields.refuse_unread()
     return plugins
+
+
+def _in_effect(plugin: str, arguments: dict[str, Any], idle: list[str]) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if (plugin, name) == ("fairshare", "fairshare.halfLifeMinutes"):
+            kept.setdefault("half_life", f"{value}m")
+        elif any(fnmatchcase(name, pattern) for pattern in _IDLE_ARGUMENTS.get(plugin, ())):
+            idle.append(f"{plugin}: {name}")
+        else:
+            kept[name] = value
+    return kept
 
 
 def _switch(entry: Fields, name: str) -> bool | None:

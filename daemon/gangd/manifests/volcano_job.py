@@ -2,63 +2,94 @@
 
 from typing import Any, get_args
 
-from gangd.manifests.conform import respell
-from gangd.manifests.fields import Fields
-from gangd.manifests.volcano_pod import Notices, role_fields
-from gangd_schemas.errors import GangdError, quoted, suggestion
+from gangd.manifests.fields import Fields, one_of
+from gangd.manifests.notices import Notices
+from gangd.manifests.volcano_marks import JOB_MARKS, Marks, marks_of
+from gangd.manifests.volcano_pod import pod_fields
+from gangd_schemas.errors import GangdError, quoted
 from gangd_schemas.events import Count, PolicyAction, PolicyEvent
 
 _EVENTS = (*get_args(PolicyEvent), "TaskFailed", "PodPending", "Unknown", "JobUpdated")
 _ACTIONS = (*get_args(PolicyAction), "ResumeJob", "RestartPartition")
 _DEFAULT_MAX_RETRY = 3
+_PLUGINS_THAT_ADD_SVC = ("pytorch", "tensorflow", "mpi", "ray")
 
 
-def job_fields(name: str, spec: Fields, marks: dict[str, str], notices: Notices) -> dict[str, Any]:
-    """Adds what the pods' templates are marked with to `marks`."""
-    tasks = spec.parts("tasks")
-    roles = [_role(name, index, task, marks, notices) for index, task in enumerate(tasks)]
-    names = [role["role"] for role in roles]
-    for index, role in enumerate(names):
-        if role in names[:index]:
-            raise GangdError(f"spec.tasks[{index}].name: {quoted(role)} is repeated")
-    minimum = _settle_minimums(spec.get("minAvailable", Count), roles, notices)
-    plugins = spec.get("plugins", dict[str, list[str] | None], {})
-    for plugin in plugins:
-        if plugin not in ("env", "svc", "pytorch"):
-            notices.ignored(f"the {plugin} plugin")
-    if "pytorch" in plugins:
-        _order_for_pytorch(roles, plugins["pytorch"] or [], notices)
+def job_fields(name: str, spec: Fields, notices: Notices) -> tuple[dict[str, Any], list[Marks]]:
+    """The job's fields, and what each task's template is marked with."""
+    roles: dict[str, dict[str, Any]] = {}
+    marks = []
+    for index, task in enumerate(spec.parts("tasks")):
+        role = task.get("name", str) or f"default{index}"
+        if role in roles:
+            raise GangdError(f"{task.path_of('name')}: {quoted(role)} is repeated")
+        template = task.part("template")
+        metadata = template.part("metadata")
+        metadata.skip("name", "creationTimestamp")
+        marks.append(marks_of(metadata, JOB_MARKS, notices))
+        roles[role] = {
+            "role": role,
+            "labels": metadata.get("labels", dict[str, str], {}),
+            **_task_fields(task, notices),
+            **pod_fields(template.part("spec"), notices),
+        }
+    if not roles:
+        raise GangdError(f"{spec.path_of('tasks')}: is missing")
+    tasks = list(roles.values())
+    _add_own_labels(name, tasks)
     # Volcano fails a job when its count of restarts reaches maxRetry, so 3 allows two reruns.
-    reruns = max((spec.get("maxRetry", Count) or _DEFAULT_MAX_RETRY) - 1, 0)
+    reruns = (spec.get("maxRetry", Count) or _DEFAULT_MAX_RETRY) - 1
     return {
-        "tasks": roles,
-        "min_available": minimum,
+        "min_available": _settle_minimums(spec.get("minAvailable", Count), tasks, notices),
         "min_success": spec.get("minSuccess", Count),
         "max_retries": reruns,
         "ttl": spec.get("ttlSecondsAfterFinished", int),
         "policies": _policies(spec, notices),
-        "volcano_plugins": [p for p in ("env", "svc") if p in plugins],
-    }
+        "volcano_plugins": _apply_plugins(spec, tasks, notices),
+        "tasks": tasks,
+    }, marks
 
 
-def _role(
-    job: str, index: int, task: Fields, marks: dict[str, str], notices: Notices
-) -> dict[str, Any]:
-    name = task.get("name", str) or f"default{index}"
-    depends_on = task.part("dependsOn")
-    role = {
-        "role": name,
-        "replicas": task.get("replicas", Count, 1),
-        "min_available": task.get("minAvailable", Count),
-        "policies": _policies(task, notices),
-        "depends_on": depends_on.get("name", list[str]),
-        "depends_on_any": depends_on.get("iteration", str, "all").lower() == "any",
-    }
-    if (role["min_available"] or 0) > role["replicas"]:
-        problem = f"{role['min_available']} is above the task's {role['replicas']} replicas"
+def _task_fields(task: Fields, notices: Notices) -> dict[str, Any]:
+    replicas, minimum = task.get("replicas", Count, 1), task.get("minAvailable", Count)
+    if (minimum or 0) > replicas:
+        problem = f"{minimum} is above the task's {replicas} replicas"
         raise GangdError(f"{task.path_of('minAvailable')}: {problem}")
-    own_labels = {"volcano.sh/job-name": job, "volcano.sh/task-spec": name}
-    return role | role_fields(task.part("template"), own_labels, marks, notices)
+    task.honour_only("topologyPolicy", "none")
+    depends_on = task.part("dependsOn")
+    return {
+        "replicas": replicas,
+        "min_available": minimum,
+        "policies": _policies(task, notices),
+        "depends_on": _words(depends_on, "name"),
+        "depends_on_any": depends_on.choice("iteration", ("all", "any"), "all") == "any",
+    }
+
+
+def _words(owner: Fields, name: str) -> list[str]:
+    """Volcano's own guide writes one word where a list belongs."""
+    given: str | list[str] = owner.get(name, str | list[str]) or []
+    return [given] if isinstance(given, str) else given
+
+
+def _add_own_labels(job: str, roles: list[dict[str, Any]]) -> None:
+    """Volcano labels every pod, but tasks without labels are cheaper to place."""
+    if any(role["labels"] or role["affinity"] or role["anti_affinity"] for role in roles):
+        for role in roles:
+            role["labels"] |= {"volcano.sh/job-name": job, "volcano.sh/task-spec": role["role"]}
+
+
+def _apply_plugins(spec: Fields, roles: list[dict[str, Any]], notices: Notices) -> list[str]:
+    plugins = spec.get("plugins", dict[str, list[str] | None], {})
+    for plugin, arguments in plugins.items():
+        if plugin == "pytorch":
+            _order_for_pytorch(roles, arguments or [], notices)
+        elif plugin not in ("env", "svc"):
+            notices.ignored(f"the {quoted(plugin)[1:-1]} plugin")
+        elif arguments:
+            notices.ignored(f"the arguments of the {plugin} plugin")
+    has_svc = any(plugin in plugins for plugin in ("svc", *_PLUGINS_THAT_ADD_SVC))
+    return ["env"] * ("env" in plugins) + ["svc"] * has_svc
 
 
 def _settle_minimums(given: int | None, roles: list[dict[str, Any]], notices: Notices) -> int:
@@ -84,7 +115,7 @@ def _order_for_pytorch(roles: list[dict[str, Any]], arguments: list[str], notice
     """Ranks follow the order of roles, so the master goes first."""
     names = {"--master": "master", "--worker": "worker"}
     for argument in arguments:
-        flag, _, value = argument.partition("=")
+        flag, _, value = argument.replace(" ", "=", 1).partition("=")
         if flag in names:
             names[flag] = value
         elif flag == "--port":
@@ -97,19 +128,12 @@ def _order_for_pytorch(roles: list[dict[str, Any]], arguments: list[str], notice
         notices.add(f"WORLD_SIZE counts every task, those of {', '.join(others)} too")
 
 
-def _known(word: str, known: tuple[str, ...], path: str) -> str:
-    name: str = respell(word, known)
-    if name not in known:
-        raise GangdError(f"{path}: unknown {quoted(word)}{suggestion(word, known)}")
-    return name
-
-
 def _policies(owner: Fields, notices: Notices) -> list[dict[str, Any]]:
     policies, seen = [], set()
     for policy in owner.parts("policies"):
-        action = _known(policy.require("action", str), _ACTIONS, policy.path_of("action"))
-        words = [*filter(None, [policy.get("event", str)]), *policy.get("events", list[str], [])]
-        events = dict.fromkeys(_known(word, _EVENTS, policy.path_of("event")) for word in words)
+        action = policy.choice("action", _ACTIONS)
+        words = _words(policy, "event") + _words(policy, "events")
+        events = dict.fromkeys(one_of(word, _EVENTS, policy.path_of("event")) for word in words)
         exit_code = policy.get("exitCode", int)
         if bool(events) == (exit_code is not None):
             raise GangdError(f"{policy.path}: a policy has either an event or an exitCode")

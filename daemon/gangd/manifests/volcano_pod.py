@@ -4,116 +4,93 @@ from typing import Any
 
 from gangd.cluster.shape import add
 from gangd.manifests.fields import Fields
+from gangd.manifests.notices import Notices
+from gangd.manifests.volcano_process import process_fields
 from gangd_schemas.errors import GangdError
 from gangd_schemas.names import resource_name
-from gangd_schemas.quantities import Amounts, Quantity, parse_quantity, to_quantities
+from gangd_schemas.quantities import (
+    Amounts,
+    Quantity,
+    parse_amounts,
+    parse_quantity,
+    to_quantities,
+)
 
 _HOSTNAME_LABEL = "kubernetes.io/hostname"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+# Every kubelet offers these and no agent does, so a task that asked for one would never start.
+_KUBELET_RESOURCES = ("ephemeral-storage", "pods")
 
 
-class Notices:
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._ignored: list[str] = []
-
-    def add(self, line: str) -> None:
-        self._lines.append(line)
-
-    def ignored(self, what: str) -> None:
-        self._ignored.append(what)
-
-    def lines(self) -> list[str]:
-        return [*self._lines, *(f"not honoured: {what}" for what in self._ignored)]
-
-
-def resources_of(owner: Fields, name: str) -> dict[str, Quantity]:
-    given: dict[str, Quantity] = owner.get(name, dict[str, Quantity], {})
-    for resource, quantity in given.items():
+def resources_of(owner: Fields, name: str, notices: Notices) -> dict[str, Quantity]:
+    resources = {}
+    for resource, quantity in owner.get(name, dict[str, Quantity], {}).items():
+        path = owner.path_of(f"{name}.{resource}")
         try:
             parse_quantity(quantity)
         except ValueError as error:
-            raise GangdError(f"{owner.path_of(name)}.{resource}: {error}") from None
-    return {resource_name(resource): quantity for resource, quantity in given.items()}
+            raise GangdError(f"{path}: {error}") from None
+        if resource in _KUBELET_RESOURCES:
+            notices.ignored(path)
+        else:
+            resources[resource_name(resource)] = quantity
+    return resources
 
 
-def role_fields(
-    template: Fields, own_labels: dict[str, str], marks: dict[str, str], notices: Notices
-) -> dict[str, Any]:
-    metadata, pod = template.part("metadata"), template.part("spec")
-    labels = metadata.get("labels", dict[str, str], {})
-    marks |= labels | metadata.get("annotations", dict[str, str], {})
-    metadata.skip("name", "creationTimestamp")
-    pod.skip("schedulerName", "hostNetwork")
+def pod_fields(pod: Fields, notices: Notices) -> dict[str, Any]:
+    pod.skip("schedulerName")
+    pod.honour_only("hostNetwork", True)
+    pod.honour_only("hostIPC", True)
     containers = pod.parts("containers")
     if not containers:
         raise GangdError(f"{pod.path_of('containers')}: is missing")
     for extra in containers[1:]:
         notices.add(f"{extra.path} is counted in the requests, but only the first container runs")
         extra.skip("name", "image", "command", "args", "env", "imagePullPolicy", "workingDir")
-    affinity = pod.part("affinity")
-    placement = {
-        "node_affinity": _node_affinity(affinity.part("nodeAffinity")),
-        "affinity": _neighbours(affinity.part("podAffinity"), notices),
-        "anti_affinity": _neighbours(affinity.part("podAntiAffinity"), notices),
-    }
-    if labels or placement["affinity"] or placement["anti_affinity"]:
-        labels |= own_labels
     selector = pod.get("nodeSelector", dict[str, str], {})
     if node := pod.get("nodeName", str):
         selector[_HOSTNAME_LABEL] = node
-    restarts = pod.get("restartPolicy", str, "Always").lower() != "never"
+    restart = pod.choice("restartPolicy", ("OnFailure", "Never", "Always"), "OnFailure")
+    if restart == "Always":
+        notices.add(f"{pod.path_of('restartPolicy')}: Always is taken to mean OnFailure")
+    affinity = pod.part("affinity")
     return {
-        "requests": _requests(containers),
+        "requests": _requests(containers, notices),
         "node_selector": selector,
         "tolerations": [_toleration(entry) for entry in pod.parts("tolerations")],
         "gates": [
             gate.require("name", str).replace("/", ".") for gate in pod.parts("schedulingGates")
         ],
-        "labels": labels,
-        "on_failure": "RestartPod" if restarts else "Continue",
-        **placement,
-        **_process(containers[0]),
+        "on_failure": "Continue" if restart == "Never" else "RestartPod",
+        "node_affinity": _node_affinity(affinity.part("nodeAffinity")),
+        "affinity": _neighbours(affinity.part("podAffinity"), notices),
+        "anti_affinity": _neighbours(affinity.part("podAntiAffinity"), notices),
+        **process_fields(containers[0], notices),
     }
 
 
-def _requests(containers: list[Fields]) -> dict[str, Quantity]:
+def _requests(containers: list[Fields], notices: Notices) -> dict[str, Quantity]:
     """A container's limits stand in for absent requests, and containers add up."""
     each = []
     for container in containers:
         resources = container.part("resources")
-        each.append(resources_of(resources, "limits") | resources_of(resources, "requests"))
+        limits = resources_of(resources, "limits", notices)
+        each.append(limits | resources_of(resources, "requests", notices))
+        for name, limit in limits.items():
+            if parse_quantity(limit) != parse_quantity(each[-1][name]):
+                path = resources.path_of(f"limits.{name}")
+                notices.ignored(f"{path} (a task gets what it requests, {each[-1][name]})")
     if len(each) == 1:
         return each[0]
     total: Amounts = {}
     for requests in each:
-        add(total, [(name, parse_quantity(quantity)) for name, quantity in requests.items()])
+        add(total, parse_amounts(requests).items())
     return to_quantities(total)
-
-
-def _process(container: Fields) -> dict[str, Any]:
-    container.skip("name")
-    if container.get("imagePullPolicy", str, "IfNotPresent") != "IfNotPresent":
-        container.unget("imagePullPolicy")
-    env = {}
-    for variable in container.parts("env"):
-        name, value = variable.require("name", str), variable.get("value", str)
-        if variable.get("valueFrom"):
-            variable.unget("valueFrom")
-        else:
-            env[name] = value or ""
-    return {
-        "image": container.get("image", str),
-        "command": container.get("command", list[str]),
-        "args": container.get("args", list[str]),
-        "cwd": container.get("workingDir", str),
-        "env": env,
-    }
 
 
 def _toleration(entry: Fields) -> dict[str, Any]:
     value = entry.get("value", str, "")
-    any_value = entry.get("operator", str, "Equal").lower() == "exists"
+    any_value = entry.choice("operator", ("Equal", "Exists"), "Equal") == "Exists"
     return {
         "key": entry.get("key", str) or "*",
         "value": None if any_value else value,
@@ -139,4 +116,6 @@ def _neighbours(affinity: Fields, notices: Notices) -> list[dict[str, Any]]:
                 notices.ignored(f"{test.path} (only In with one value is)")
         if labels:
             found.append({"labels": labels, "within": None if key == _HOSTNAME_LABEL else key})
+        else:
+            notices.ignored(term.path)
     return found

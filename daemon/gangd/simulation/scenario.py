@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gangd.manifests.conform import convert, respell
-from gangd.manifests.documents import located, read_documents
+from gangd.manifests.documents import located, members, read_documents
 from gangd.manifests.event_files import EventReader, refuse_cycles
 from gangd.manifests.fields import Fields
-from gangd_schemas.errors import GangdError
-from gangd_schemas.events import Event, ExitCode, JobSubmitted
-from gangd_schemas.names import ADMIN
+from gangd_schemas.errors import GangdError, quoted
+from gangd_schemas.events import NEVER, Event, ExitCode, JobSubmitted
+from gangd_schemas.names import ADMIN, TASK_NAME
 from gangd_schemas.quantities import Duration, parse_duration_ms
 from gangd_schemas.records import Observation
 
@@ -20,7 +20,8 @@ _EXTRA_FIELDS = ("at", "runs_for", "exit_code")
 
 
 class Run(NamedTuple):
-    duration_ms: int
+    duration_ms: int | None
+    """None if it never ends by itself."""
     exit_code: int = 0
 
 
@@ -52,6 +53,10 @@ def _milliseconds(value: Any, name: str) -> int:
             raise GangdError(str(error)) from None
 
 
+def _duration(value: Any) -> int | None:
+    return None if respell(value, [NEVER]) == NEVER else _milliseconds(value, "runs_for")
+
+
 def read_scenario(path: Path, notify: Callable[[str], None]) -> Scenario:
     with located(path):
         documents = read_documents(path)
@@ -60,7 +65,7 @@ def read_scenario(path: Path, notify: Callable[[str], None]) -> Scenario:
         head = documents[0]
         is_bare = not isinstance(head, dict) or {"type", "kind"} & {key.lower() for key in head}
         if is_bare:
-            head = {"events": [e for d in documents for e in (d if isinstance(d, list) else [d])]}
+            head = {"events": [item for document in documents for item in members(document)]}
         elif len(documents) > 1:
             raise GangdError(f"holds {len(documents)} documents, and a scenario is one")
         fields = Fields(head)
@@ -71,16 +76,13 @@ def read_scenario(path: Path, notify: Callable[[str], None]) -> Scenario:
         if items is None:
             raise GangdError("events: is missing")
         until_ms = None if until is None else _milliseconds(until, "until")
-    reader = EventReader(items, notify)
-    arrivals = [
-        arrival
-        for number, item in enumerate(items)
-        if item is not None
-        for arrival in _arrivals(reader, item, f"{path}: events[{number}]")
-    ]
+    placed = [(f"{path}: events[{n}]", item) for n, item in enumerate(items) if item is not None]
+    reader = EventReader(placed, notify)
+    arrivals = [arrival for place, item in placed for arrival in _arrivals(reader, item, place)]
+    arrivals.sort(key=lambda arrival: arrival.at_ms)
     with located(path):
-        refuse_cycles(a.record for a in arrivals if isinstance(a.record, JobSubmitted))
-    return Scenario(sorted(arrivals, key=lambda arrival: arrival.at_ms), until_ms, config)
+        refuse_cycles(a.record for a in arrivals if isinstance(a.record, Event))
+    return Scenario(arrivals, until_ms, config)
 
 
 def _arrivals(reader: EventReader, item: Any, place: str) -> list[Arrival]:
@@ -96,9 +98,20 @@ def _arrivals(reader: EventReader, item: Any, place: str) -> list[Arrival]:
         return [Arrival(0, event, place=place) for event in events]
     with located(place):
         at_ms, runs = _milliseconds(extras.pop("at", None) or 0, "at"), _runs(extras)
-        if extras and not any(isinstance(event, JobSubmitted) for event in events):
-            raise GangdError(f"{next(iter(extras))}: only a job has this")
+        if extras:
+            if not (events and isinstance(events[-1], JobSubmitted)):
+                raise GangdError(f"{next(iter(extras))}: only a job has this")
+            _refuse_unknown_tasks(events[-1], runs)
     return [Arrival(at_ms, event, runs, place=place) for event in events]
+
+
+def _refuse_unknown_tasks(job: JobSubmitted, runs: Runs) -> None:
+    replicas = {role.role: role.replicas for role in job.tasks}
+    for task in () if job.open else runs:
+        role, _, index = task.rpartition("-")
+        is_known = TASK_NAME.fullmatch(task) and int(index) < replicas.get(role, 0)
+        if task != EVERY_TASK and not is_known:
+            raise GangdError(f"{job.name} has no task {quoted(task)}; tasks are named ROLE-INDEX")
 
 
 def _runs(extras: dict[str, Any]) -> Runs:
@@ -119,7 +132,7 @@ def _runs(extras: dict[str, Any]) -> Runs:
             ends = convert(ends, list[ExitCode])
         runs[task] = [
             Run(
-                _milliseconds(spans[min(i, len(spans) - 1)], "runs_for"),
+                _duration(spans[min(i, len(spans) - 1)]),
                 ends[min(i, len(ends) - 1)],
             )
             for i in range(max(len(spans), len(ends)) if spans else 0)

@@ -1,10 +1,13 @@
 """Public traces as scenarios: Standard Workload Format logs, and Alibaba's openb pair."""
 
 import csv
+import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from gangd.manifests.conform import plain
 from gangd.manifests.documents import located, read_text
@@ -17,6 +20,10 @@ from gangd_schemas.names import ADMIN
 from gangd_schemas.quantities import UNIT, to_quantity
 
 _SWF_FIELDS = 18
+_SWF_SIZE = re.compile(r"\s*;+\s*(MaxProcs|MaxNodes)\s*[:=]\s*(\d[\d,.]*)", re.IGNORECASE)
+# The status of a line for one stretch of a job that was checkpointed or swapped out.
+_SWF_PARTIAL = (2, 3, 4)
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 _NODE_COLUMNS = ("sn", "cpu_milli", "memory_mib", "gpu")
 _POD_COLUMNS = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
 GPU_MODEL_LABEL = "model"
@@ -28,16 +35,27 @@ def trace_kind(path: Path) -> str | None:
 
 
 def _number(text: str, what: str) -> float:
-    # A point before exactly three digits may be a thousands separator.
-    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text):
-        raise GangdError(f"{what}: {quoted(text)} is ambiguous; write it without separators")
     try:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not abs(value) <= limits.DURATION_S:
-        raise GangdError(f"{what}: {quoted(text)} is not a plain number of a plausible size")
+    if not abs(value) < 2**63:
+        raise GangdError(f"{what}: {quoted(text)} is not a plain number")
     return value
+
+
+def _whole_number(text: str, what: str) -> int:
+    if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", text):
+        raise GangdError(f"{what}: {quoted(text)} is ambiguous; write it without separators")
+    value = _number(re.sub(r"(?<=\d)\s(?=\d{3}\b)", "", text), what)
+    if not (0 <= value <= limits.DURATION_S and value.is_integer()):
+        raise GangdError(f"{what}: {quoted(text)} is not a whole number of a plausible size")
+    return int(value)
+
+
+def _lines(text: str) -> list[str]:
+    """`str.splitlines` would also break a line at a form feed."""
+    return io.StringIO(text, newline=None).readlines()
 
 
 def _checked(event: Event) -> Event:
@@ -45,46 +63,82 @@ def _checked(event: Event) -> Event:
     return event
 
 
+class _SwfJob(NamedTuple):
+    number: float
+    submitted_s: float
+    runtime_s: float
+    allocated: float
+    requested: float
+    limit_s: float
+    status: float
+    user: float
+
+
+_SWF_COLUMNS = (1, 2, 4, 5, 8, 9, 11, 12)
+
+
 def read_swf(path: Path) -> Scenario:
     """One pool of processors, and one task a job. Jobs that cannot be replayed are dropped."""
-    header: dict[str, float] = {}
-    rows = []
     with located(path):
-        for number, line in enumerate(read_text(path).splitlines(), 1):
-            fields = line.partition(";")[0].split()
-            if size := re.match(
-                r"\s*;\s*(MaxProcs|MaxNodes)\s*:\s*(\d{1,7})\b", line, re.IGNORECASE
-            ):
-                header.setdefault(size[1].lower(), int(size[2]))
-            elif fields and len(fields) != _SWF_FIELDS:
-                raise GangdError(f"line {number}: has {len(fields)} fields, not {_SWF_FIELDS}")
-            elif fields:
-                used = (0, 1, 3, 4, 7, 8, 11)
-                rows.append([_number(fields[i], f"line {number}: field {i + 1}") for i in used])
-        pool = int(header.get("maxprocs") or header.get("maxnodes") or 0)
-        if not pool:
-            raise GangdError("the header gives no size; add a line such as '; MaxProcs: 128'")
+        # Only comments hold text, and old logs have them in any encoding.
+        pool, jobs = _parse_swf(read_text(path, errors="replace"))
         node = NodeJoined("pool", {"cpu": pool}, max_tasks=min(pool, limits.LIVE_TASKS))
-        arrivals = sorted(_swf_jobs(rows, pool, str(path)), key=lambda arrival: arrival.at_ms)
+        check_event(node)
+        has_limits = any(job.limit_s > 0 for job in jobs)
+        arrivals = list(_swf_arrivals(jobs, pool, has_limits, str(path)))
         if not arrivals:
-            raise GangdError("holds no job with a size, a runtime and a time limit")
-    note = f"{len(arrivals)} jobs on {pool} processors; {len(rows) - len(arrivals)} dropped"
-    return Scenario([Arrival(0, node), *arrivals], notes=[note])
+            raise GangdError(f"holds no job with a runtime and a size of 1 to {pool}")
+    arrivals.sort(key=lambda arrival: arrival.at_ms)
+    notes = [f"{len(arrivals)} jobs on {pool} processors; {len(jobs) - len(arrivals)} dropped"]
+    if not has_limits:
+        notes.append("the log gives no time limits, so no start can be dated")
+    return Scenario([Arrival(0, node), *arrivals], notes=notes)
 
 
-def _swf_jobs(rows: list[list[float]], pool: int, place: str) -> Iterator[Arrival]:
+def _parse_swf(text: str) -> tuple[int, list[_SwfJob]]:
+    sizes: dict[str, int] = {}
+    jobs = []
+    for number, line in enumerate(_lines(text), 1):
+        place, fields = f"line {number}", line.partition(";")[0].split()
+        if len(fields) == _SWF_FIELDS:
+            values = [_number(fields[n - 1], f"{place}: field {n}") for n in _SWF_COLUMNS]
+            jobs.append(_SwfJob(*values))
+        elif fields:
+            problem = f"is neither {_SWF_FIELDS} fields (it has {len(fields)}) nor a ; comment"
+            raise GangdError(f"{place}: {quoted(line.strip())} {problem}")
+        elif size := _SWF_SIZE.match(line):
+            count = _whole_number(size[2].rstrip(",."), f"{place}: {size[1]}")
+            sizes.setdefault(size[1].lower(), count)
+    if not jobs:
+        raise GangdError("holds no jobs")
+    if not (pool := sizes.get("maxprocs") or sizes.get("maxnodes")):
+        raise GangdError("the header gives no size; add a line such as '; MaxProcs: 128'")
+    whole = {job.number for job in jobs if job.status not in _SWF_PARTIAL}
+    return pool, [job for job in jobs if job.status not in _SWF_PARTIAL or job.number not in whole]
+
+
+def _swf_arrivals(
+    jobs: list[_SwfJob], pool: int, has_limits: bool, place: str
+) -> Iterator[Arrival]:
     names: set[str] = set()
-    for number, submitted, runtime, allocated, requested, limit, user in rows:
-        size = int(requested if requested > 0 else allocated)
-        if min(size, runtime, limit) <= 0 or size > pool or submitted < 0:
+    for job in jobs:
+        size = int(job.requested if job.requested > 0 else job.allocated)
+        # Some logs write "unlimited" as the largest integer.
+        limit_s = min(job.limit_s, limits.DURATION_S) if has_limits else limits.DURATION_S
+        if min(size, job.runtime_s, limit_s) <= 0 or size > pool:
             continue
-        name = f"j{number:.0f}"
+        if not 0 <= job.submitted_s <= limits.DURATION_S:
+            continue
+        name = f"j{job.number:.0f}"
         name += f".{len(names)}" * (name in names)
         names.add(name)
-        job = JobSubmitted(name, (Role(requests={"cpu": size}),), time_limit=limit)
-        runs = {EVERY_TASK: [Run(math.ceil(min(runtime, limit) * 1000))]}
-        sender = f"user{user:.0f}" if user >= 0 else ADMIN
-        yield Arrival(round(submitted * 1000), job, runs, sender, place)
+        limit_ms = math.ceil(limit_s * 1000)
+        time_limit = limit_ms / 1000 if limit_ms % 1000 else limit_ms // 1000
+        role = Role(requests={"cpu": size})
+        submitted = JobSubmitted(name, (role,), time_limit=time_limit if has_limits else None)
+        runs = {EVERY_TASK: [Run(math.ceil(min(job.runtime_s, limit_s) * 1000))]}
+        sender = f"user{job.user:.0f}" if job.user >= 0 else ADMIN
+        yield Arrival(round(job.submitted_s * 1000), submitted, runs, sender, place)
 
 
 class _Row:
@@ -96,10 +150,7 @@ class _Row:
         return self._cells.get(plain(column), "").strip()
 
     def number(self, column: str) -> int:
-        value = _number(self.text(column), column)
-        if value < 0 or not value.is_integer():
-            raise GangdError(f"{column}: {quoted(self.text(column))} is not a whole number")
-        return int(value)
+        return _whole_number(self.text(column), column)
 
     def requests(self, gpu_thousandths: int) -> dict[str, int | float | str]:
         return {
@@ -111,7 +162,7 @@ class _Row:
 
 def _read_table(path: Path) -> tuple[Sequence[str], list[_Row]]:
     """Which of the two lists it is, and its rows. Lines above the header are skipped."""
-    lines = read_text(path).splitlines()
+    lines = _lines(read_text(path))
     start = next((i for i, line in enumerate(lines) if "cpumilli" in plain(line)), None)
     if start is None:
         raise GangdError("no header with cpu_milli; is this a node or pod list of the openb trace?")
@@ -119,20 +170,29 @@ def _read_table(path: Path) -> tuple[Sequence[str], list[_Row]]:
         lines[start:], delimiter=max(",;\t", key=lines[start].count), skipinitialspace=True
     )
     try:
-        header = [plain(cell) for cell in next(reader)]
-        kind = _NODE_COLUMNS if "sn" in header else _POD_COLUMNS
+        header = [plain(cell.strip()) for cell in next(reader)]
+        kind = _POD_COLUMNS if {"numgpu", "gpumilli"} & set(header) else _NODE_COLUMNS
         if missing := [column for column in kind if plain(column) not in header]:
             raise GangdError(f"line {start + 1}: the header lacks {', '.join(missing)}")
-        rows = []
+        if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+            raise GangdError(f"line {start + 1}: the column {quoted(repeated[0])} is repeated")
+        rows: dict[str, _Row] = {}
         for cells in reader:
-            place = f"{path}: line {start + reader.line_num}"
+            line = f"line {start + reader.line_num}"
             if "".join(cells[len(header) :]).strip():
-                raise GangdError(f"line {start + reader.line_num}: has more cells than the header")
-            if "".join(cells).strip() and [plain(cell) for cell in cells] != header:
-                rows.append(_Row(place, dict(zip(header, cells, strict=False))))
+                raise GangdError(f"{line}: has more cells than the header")
+            row = _Row(f"{path}: {line}", dict(zip(header, cells, strict=False)))
+            name = row.text(kind[0])
+            if not "".join(cells).strip() or plain(name) in (kind[0], *_TOTALS):
+                continue
+            if name and name in rows:
+                raise GangdError(f"{line}: {quoted(name)} is repeated")
+            rows.setdefault(name, row)
     except csv.Error as error:
         raise GangdError(f"line {start + reader.line_num}: {error}") from None
-    return kind, rows
+    if not rows:
+        raise GangdError("has a header, but no rows")
+    return kind, list(rows.values())
 
 
 def read_openb(paths: Sequence[Path], *, at_once: bool = False) -> Scenario:
