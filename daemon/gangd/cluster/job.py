@@ -229,7 +229,9 @@ class Job:
         self.counts[state] += 1
         group.counts[state] += 1
         task.state = state
-        held = task.gates or task.name in self.binds or task.name in self.promise
+        # Between runs, a task that is still stopping may already be promised its next room.
+        is_running = task.name in self.binds and self.started_ms is not None
+        held = task.gates or is_running or task.name in self.promise
         group.set_free(task, state is PENDING and not held)
 
     @property

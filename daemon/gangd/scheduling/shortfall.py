@@ -44,15 +44,18 @@ def why_never(empty: Room, job: Job, need: Need) -> str:
 
 def why_not_now(room: Room, job: Job, need: Need) -> str:
     layout = room.layout
-    for name, amount in need.least.items():
-        column = layout.columns.get(name)
-        free = sum(room.free[column, layout.usable].clip(0).tolist()) if column else 0
-        if amount > free:
-            verb = "is" if free == UNIT else "are"
-            cause = f"Needs {format_amount(name, amount)} {name}, {format_amount(name, free)}"
-            away = int((~layout.usable).sum())
-            note = f" Not counted: {plural(away, 'silent or cordoned node')}." if away else ""
-            return f"{cause} {verb} free.{note}"
+    free = {
+        name: sum(room.free[layout.columns[name], layout.usable].clip(0).tolist())
+        for name in need.least
+        if name in layout.columns
+    }
+    if short := [name for name, amount in need.least.items() if amount > free.get(name, 0)]:
+        name = min(short, key=lambda name: free.get(name, 0) / need.least[name])
+        left = free.get(name, 0)
+        cause = f"Needs {format_amount(name, need.least[name])} {name}, {format_amount(name, left)}"
+        away = int((~layout.usable).sum())
+        note = f" Not counted: {plural(away, 'silent or cordoned node')}." if away else ""
+        return f"{cause} {'is' if left == UNIT else 'are'} free.{note}"
     return _why_not_by_node(room, job, need, "there is room for")
 
 

@@ -99,6 +99,7 @@ class Statement:
             cycle.snapshot.note_changes(already_in=room)
             self.outcome = Outcome.BOUND
         self._placed = None
+        cycle.held_back.discard(self._cohort)
         cycle.note_commit(job, placements)
 
     def _take(self, room: Room, plan: Plan | None) -> bool:
