@@ -6,14 +6,13 @@ repeated or late can delay work but cannot lose or double it.
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import asdict, replace
 
-from gangd.agent.environment import key_of, launch_for
+from gangd.agent.environment import Host, key_of, launch_for
 from gangd.agent.runs import LOST, STOPPED, Outcome, RunKey, Runner
 from gangd.mqtt.client import Client
 from gangd.waiting import Signal, first_of
@@ -42,12 +41,11 @@ class _Wanted(NamedTuple):
 
 class Agent:
     def __init__(
-        self, client: Client, runner: Runner, node: NodeJoined, devices: Sequence[str] = ()
+        self, client: Client, runner: Runner, node: NodeJoined, host: Host | None = None
     ) -> None:
         self._client = client
         self._runner = runner
-        self._node = node
-        self._devices = devices
+        self._node, self._host = node, host or Host()
         self._received: DesiredState | None = None
         self._applied: DesiredState | None = None
         self._wanted: dict[RunKey, _Wanted] = {}
@@ -57,12 +55,15 @@ class Agent:
         """The epoch and `seq` of this process's join. Older desired states are stale."""
         self._changed = Signal()
         self._is_dirty = self._is_leaving = False
-        self.has_joined = asyncio.Event()
         runner.on_change = self._note_change
         client.listen(client.topics.node(node.name), self._on_state)
 
     async def run(self) -> None:
         await first_of(self._keep_joined(), self._beat(), self._converge(), self._report())
+
+    def rejoin_as(self, node: NodeJoined, host: Host) -> None:
+        self._node, self._host, self._joined = node, host, None
+        self._client.changed.fire()
 
     async def give_up_tasks(self) -> None:
         """Stop everything, and have it requeued. `run` must still be going."""
@@ -104,11 +105,13 @@ class Agent:
             if epoch is None or known:
                 await client.changed.wait()
                 continue
-            (reply,) = await client.send_all([replace(self._node, epoch=epoch)], patient=False)
+            node = self._node
+            (reply,) = await client.send_all([replace(node, epoch=epoch)], patient=False)
+            if node is not self._node:
+                continue
             if reply.seq:
                 log.info("joined as %s", self._node.name)
                 self._joined, warned = (epoch, reply.seq), False
-                self.has_joined.set()
                 self._note_change()
             elif reply.error and (reply.error.retry or reply.error.code == "stale"):
                 if not warned:
@@ -181,7 +184,7 @@ class Agent:
                 if outcome := self._outcome_without_starting(key, wanted):
                     self._never_started[key] = outcome
                 elif wanted.runs_something:
-                    launches.append(launch_for(self._node.name, self._devices, *wanted))
+                    launches.append(launch_for(self._node.name, self._host, *wanted))
         # The daemon has given away the room of stale runs, which may still be using it.
         if launches and not any(key in runner.runs for key in stale):
             await runner.start(launches)

@@ -1,5 +1,7 @@
 """Enforcing memory and cpu with cgroup v2, in a subtree that was delegated to this process."""
 
+import asyncio
+import errno
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +13,7 @@ _MOUNT = Path("/sys/fs/cgroup")
 _OWN_LEAF = "launcher"
 _PERIOD_US = 100_000
 _CONTROLLERS = ("cpu", "memory")
+_REMOVAL_PAUSES_S = (0.001, 0.01, 0.1, 1.0, 0.0)
 
 
 def delegated_subtree(
@@ -67,6 +70,13 @@ class Cgroups:
             return dict(line.split() for line in lines).get("oom_kill", "0") != "0"
         return False
 
-    def remove(self, run: str) -> None:
-        with suppress(OSError):
-            self._path(run).rmdir()
+    async def remove(self, run: str) -> None:
+        """A process leaves its cgroup a moment after it has closed its files."""
+        for pause_s in _REMOVAL_PAUSES_S:
+            try:
+                self._path(run).rmdir()
+            except OSError as error:
+                if error.errno == errno.EBUSY:
+                    await asyncio.sleep(pause_s)
+                    continue
+            return

@@ -27,9 +27,11 @@ def _call(account: Account, *command: str) -> bool:
 
 
 def find_runtime(account: Account) -> str | None:
-    """One that answers, since Docker's client is often installed without its engine."""
-    programs = filter(None, map(shutil.which, ("podman", "docker")))
-    return next((program for program in programs if _call(account, program, "info")), None)
+    """Docker's client is often there without its engine. Podman has none to ask."""
+    if podman := shutil.which("podman"):
+        return podman
+    docker = shutil.which("docker")
+    return docker if docker and _call(account, docker, "info") else None
 
 
 def _name(key: RunKey) -> str:

@@ -1,8 +1,11 @@
 """What this machine has, and how its peers reach it."""
 
+import logging
 import os
 import platform
 import socket
+import subprocess
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -16,6 +19,8 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm"}
 # Left to the system, so that tasks within their requests are not killed for memory.
 _MEMORY_KEPT_BACK = 0.05
 
+log = logging.getLogger("gangd")
+
 
 class Machine(NamedTuple):
     resources: dict[str, Quantity]
@@ -28,16 +33,15 @@ def short_hostname() -> str:
 
 
 def _gpu_models() -> list[str]:
-    """In the order of the PCI bus."""
-    import pynvml
-
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
-        finally:
-            pynvml.nvmlShutdown()
+    command = [sys.executable, "-P", "-m", "gangd.agent.gpus"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+    except subprocess.CalledProcessError as error:
+        log.warning("offering no GPUs: %s", error.stderr.strip())
+    except subprocess.TimeoutExpired:
+        log.warning("offering no GPUs: the driver does not answer")
+    else:
+        return done.stdout.splitlines()
     return []
 
 
@@ -46,7 +50,8 @@ def discover(name: str, given: Mapping[str, Quantity]) -> Machine:
     models = [] if GPU in given else _gpu_models()
     devices = [str(index) for index in range(len(models))]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        devices = [each.strip() for each in visible.split(",") if each.strip() not in ("", "-1")]
+        named = (each.strip() for each in visible.split(","))
+        devices = list(dict.fromkeys(each for each in named if each not in ("", "-1")))
     memory_mib = int(psutil.virtual_memory().total * (1 - _MEMORY_KEPT_BACK)) >> 20
     resources: dict[str, Quantity] = {
         "cpu": len(os.sched_getaffinity(0)),
@@ -72,5 +77,12 @@ def address_toward(broker: Address) -> str:
         )[0]
         with socket.socket(family, kind) as probe:
             probe.connect(peer)
-            return str(probe.getsockname()[0])
+            own = broker._replace(host=probe.getsockname()[0])
+            # Debian maps a machine's own name to loopback, but its peers know better.
+            return broker.host if own.is_loopback and not broker.is_loopback else own.host
     return socket.gethostname()
+
+
+def interface_with(address: str) -> str | None:
+    found = psutil.net_if_addrs().items()
+    return next((name for name, held in found if any(a.address == address for a in held)), None)

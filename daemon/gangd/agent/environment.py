@@ -1,11 +1,20 @@
 """From a desired task to what is launched for it."""
 
+import itertools
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gangd.agent.runs import Launch, RunKey
 from gangd_schemas.desired import DesiredJob, DesiredRole, DesiredTask
 from gangd_schemas.quantities import UNIT
+
+
+class Host(NamedTuple):
+    """`devices` are the names by which CUDA knows the GPUs. `interface` has the node's address."""
+
+    devices: Sequence[str] = ()
+    interface: str | None = None
 
 
 def key_of(job: DesiredJob, task: DesiredTask) -> RunKey:
@@ -16,12 +25,20 @@ def _word(role: str) -> str:
     return re.sub(r"\W", "_", role).upper()
 
 
+def _device(host: Host, index: int) -> str:
+    """A node may offer more GPUs than it knows by name. Those get numbers that are not taken."""
+    spare = (name for name in map(str, itertools.count()) if name not in host.devices)
+    return next(itertools.islice(itertools.chain(host.devices, spare), index, None))
+
+
 def launch_for(
-    node: str, devices: Sequence[str], job: DesiredJob, role: DesiredRole, task: DesiredTask
+    node: str, host: Host, job: DesiredJob, role: DesiredRole, task: DesiredTask
 ) -> Launch:
-    """`devices` are the names by which CUDA knows this node's GPUs."""
-    gpus = tuple(devices[n] if n < len(devices) else str(n) for n in task.gpus)
+    gpus = tuple(_device(host, index) for index in task.gpus)
     defaults = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if host.interface:
+        # Gloo would listen where the hostname resolves to, which is often loopback.
+        defaults["GLOO_SOCKET_IFNAME"] = host.interface
     if cpu := role.requests.get("cpu"):
         defaults["OMP_NUM_THREADS"] = str(-(-cpu // UNIT))
     fixed = {

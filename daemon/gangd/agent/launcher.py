@@ -1,7 +1,6 @@
 """Starting and signalling process trees: the only part of the agent that needs privilege."""
 
 import asyncio
-import ctypes
 import io
 import logging
 import os
@@ -9,26 +8,23 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import ExitStack, suppress
-from importlib.resources import files
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
-import psutil
 from dotenv.parser import parse_stream
 
-from gangd.agent import containers
+from gangd.agent import containers, trees
 from gangd.agent.accounts import Account, Accounts
 from gangd.agent.cgroups import Cgroups, delegated_subtree
-from gangd.agent.runs import Launch, Outcome, RunKey
-from gangd.agent.store import RunFolder, process_identity
+from gangd.agent.forking import Forking
+from gangd.agent.runs import CANNOT_RUN, Launch, Outcome, RunKey
+from gangd.agent.store import RunFolder
 from gangd_schemas.events import LaunchError
 from gangd_schemas.names import VARIABLE_NAME
 
-_PR_SET_CHILD_SUBREAPER = 36
 _ENV_FILE_BYTES = 2**20
-_CANNOT_RUN = 126
 
 log = logging.getLogger("gangd")
 
@@ -55,17 +51,14 @@ class Launcher(Protocol):
 
 class _RefusedLaunchError(Exception):
     def __init__(self, error: LaunchError, detail: str) -> None:
-        self.outcome = Outcome(_CANNOT_RUN, error, detail[:1000])
+        self.outcome = Outcome(CANNOT_RUN, error, detail[:1000])
 
 
 class LocalLauncher:
     def __init__(self, accounts: Accounts) -> None:
         self._accounts = accounts
-        self._runtime = containers.find_runtime(accounts.default)
-        self._children: dict[RunKey, subprocess.Popen[bytes]] = {}
-        self._prctl = ctypes.CDLL(None).prctl
-        script = files("gangd.agent").joinpath("wrapper.sh").read_text().splitlines()
-        self._script = "\n".join(line for line in script if not line.startswith("#"))
+        self._runtime: str | None = None
+        self._forking = Forking()
         self._cgroups = None
         if subtree := delegated_subtree():
             try:
@@ -74,6 +67,7 @@ class LocalLauncher:
                 log.warning("limits are not enforced: cannot use the cgroup %s: %s", subtree, error)
 
     async def abilities(self) -> Abilities:
+        self._runtime = await asyncio.to_thread(containers.find_runtime, self._accounts.default)
         return Abilities(self._runtime is not None, self._cgroups.enforced if self._cgroups else ())
 
     async def spawn(self, path: str, launch: Launch) -> Outcome | None:
@@ -97,73 +91,34 @@ class LocalLauncher:
                 )
             else:
                 raise _RefusedLaunchError("cannot start", "this node has no Podman or Docker")
-            self._children[launch.key] = self._start(folder, launch, account, [cwd, *command], env)
+            limits = self._cgroups
+            cgroup = limits.create(folder.path.name, launch.requests) if limits else None
+            self._forking.start(folder, account, cgroup, [cwd, *command], env)
         except _RefusedLaunchError as refused:
             return refused.outcome
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
-            return Outcome(_CANNOT_RUN, "cannot start", str(error)[:1000])
+        except OSError as error:
+            return Outcome(CANNOT_RUN, "cannot start", str(error)[:1000])
         return None
 
-    def _start(
-        self,
-        folder: RunFolder,
-        launch: Launch,
-        account: Account,
-        arguments: list[str],
-        env: dict[str, str],
-    ) -> subprocess.Popen[bytes]:
-        cgroup = self._cgroups and self._cgroups.create(launch.key.folder_name, launch.requests)
-        groups = None if account.is_ours else account.groups
-
-        def in_child() -> None:
-            """The job's environment, folder and command come only after this, with `exec`."""
-            folder.identity.write_text(process_identity(os.getpid()) or "")
-            if cgroup:
-                cgroup.write_text("0")
-            self._prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-            if groups is not None:
-                os.setgroups(groups)
-                os.setgid(account.gid)
-                os.setuid(account.uid)
-                os.umask(0o022)
-
-        with ExitStack() as stack:
-            alive = os.open(folder.alive, os.O_RDWR)
-            stack.callback(os.close, alive)
-            return subprocess.Popen(
-                ["/bin/sh", "-c", self._script, "gangd-task", *arguments],
-                stdin=alive,
-                stdout=stack.enter_context(folder.output.open("ab")),
-                stderr=stack.enter_context(folder.status.open("ab")),
-                env=env,
-                cwd="/",
-                start_new_session=True,
-                preexec_fn=in_child,  # noqa: PLW1509 - it takes no lock that another thread holds
-            )
-
-    def _members(self, folder: RunFolder) -> list[psutil.Process]:
+    def _members(self, folder: RunFolder) -> list[int]:
         """The run's live processes, without its wrapper."""
         wrapper, is_running = folder.wrapper()
-        found: list[psutil.Process] = []
-        with suppress(psutil.NoSuchProcess):
-            if self._cgroups:
-                found = [
-                    psutil.Process(pid)
-                    for pid in self._cgroups.pids(folder.path.name)
-                    if pid != wrapper
-                ]
-            elif is_running:
-                found = psutil.Process(wrapper).children(recursive=True)
-            elif wrapper:
-                found = [each for each in psutil.process_iter() if _session_of(each) == wrapper]
-        return [each for each in found if _is_alive(each)]
+        if self._cgroups:
+            found = self._cgroups.pids(folder.path.name)
+        elif is_running:
+            found = trees.descendants(wrapper)
+        else:
+            found = trees.session(wrapper) if wrapper else []
+        return [pid for pid in found if pid != wrapper and trees.running(pid)]
 
     async def signal_tree(self, path: str, number: int) -> int:
-        members = self._members(RunFolder(Path(path)))
-        for member in members if number else ():
-            with suppress(psutil.Error):
-                member.send_signal(number)
-        return len(members)
+        signalled = 0
+        for pid in self._members(RunFolder(Path(path))):
+            # One that became another user, as by sudo, would be waited for in vain.
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+                signalled += 1
+        return signalled
 
     async def release(self, path: str, tidy: bool) -> bool:
         folder = RunFolder(Path(path))
@@ -172,9 +127,8 @@ class LocalLauncher:
             wrapper, is_running = folder.wrapper()
             if is_running:
                 with suppress(ProcessLookupError):
+                    os.kill(wrapper, signal.SIGKILL)
                     os.killpg(wrapper, signal.SIGKILL)
-        if child := self._children.pop(key, None):
-            child.wait()
         facts = folder.facts()
         if facts and facts.image:
             if self._runtime and not tidy:
@@ -185,20 +139,8 @@ class LocalLauncher:
         if self._cgroups is None:
             return False
         ran_out = self._cgroups.ran_out_of_memory(key.folder_name)
-        self._cgroups.remove(key.folder_name)
+        await self._cgroups.remove(key.folder_name)
         return ran_out
-
-
-def _session_of(process: psutil.Process) -> int | None:
-    with suppress(OSError):
-        return os.getsid(process.pid)
-    return None
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def _read_env_file(path: str, account: Account) -> dict[str, str]:

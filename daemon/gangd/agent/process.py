@@ -1,6 +1,7 @@
 """The agent and the launcher as processes."""
 
 import asyncio
+import logging
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ from pathlib import Path
 from gangd import systemd
 from gangd.agent.accounts import Accounts
 from gangd.agent.agent import Agent
-from gangd.agent.discovery import address_toward, discover
+from gangd.agent.discovery import address_toward, discover, interface_with
+from gangd.agent.environment import Host
 from gangd.agent.launcher import Launcher, LocalLauncher
 from gangd.agent.output import OutputServer
 from gangd.agent.remote import SOCKET_NAME, RemoteLauncher, listen
@@ -27,6 +29,8 @@ from gangd_schemas.errors import GangdError
 from gangd_schemas.events import NodeJoined, Taint
 from gangd_schemas.names import NODE_PREFIX
 from gangd_schemas.quantities import Quantity
+
+log = logging.getLogger("gangd")
 
 
 @dataclass
@@ -54,6 +58,42 @@ def _accounts(run_as: str | None, *, personal: bool = False) -> Accounts:
     return Accounts(None)
 
 
+async def _survey(
+    settings: AgentSettings, broker: Broker, launcher: Launcher, instance: str
+) -> tuple[NodeJoined, Host]:
+    abilities = await launcher.abilities()
+    machine = await asyncio.to_thread(discover, settings.name, settings.resources)
+    address = settings.address or address_toward(broker.addresses[0])
+    node = NodeJoined(
+        settings.name,
+        machine.resources,
+        machine.labels | dict(settings.labels),
+        tuple(settings.taints),
+        lease=settings.lease,
+        lost_after=settings.lost_after,
+        address=address,
+        containers=abilities.containers,
+        enforced=abilities.enforced,
+        instance=instance,
+    )
+    check_event(node)
+    return node, Host(machine.devices, interface_with(address))
+
+
+def _on_hangup() -> asyncio.Event:
+    event = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, event.set)
+    return event
+
+
+def _launcher_for(data: Path, settings: AgentSettings) -> Launcher:
+    if settings.uses_launcher:
+        return RemoteLauncher(data / SOCKET_NAME)
+    if os.geteuid() and not settings.is_child:
+        log.warning("not root: everyone's tasks run as this user, and can read its credentials")
+    return LocalLauncher(_accounts(settings.run_as, personal=settings.is_child))
+
+
 async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None:
     async def vet(address: Address) -> None:
         if not broker.insecure and await admits_anonymous(broker, address):
@@ -62,34 +102,24 @@ async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None
                 "run commands here; see `gangd init`, or pass --insecure"
             )
 
-    terminated = on_termination()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
-    client = Client(broker, sender=NODE_PREFIX + settings.name, link=MqttLink(broker, vet))
+    terminated, hung_up = on_termination(), _on_hangup()
     check_event(NodeJoined(settings.name, {}))
+    client = Client(broker, sender=NODE_PREFIX + settings.name, link=MqttLink(broker, vet))
     make_private(data)
     root = data.resolve() / f"agent-{settings.name}"
     with locked(root, "agent"):
-        store = RunStore(root)
-        launcher: Launcher = RemoteLauncher(data / SOCKET_NAME)
-        if not settings.uses_launcher:
-            launcher = LocalLauncher(_accounts(settings.run_as, personal=settings.is_child))
-        abilities, machine = await launcher.abilities(), discover(settings.name, settings.resources)
-        node = NodeJoined(
-            settings.name,
-            machine.resources,
-            machine.labels | dict(settings.labels),
-            tuple(settings.taints),
-            lease=settings.lease,
-            lost_after=settings.lost_after,
-            address=settings.address or address_toward(broker.addresses[0]),
-            containers=abilities.containers,
-            enforced=abilities.enforced,
-            instance=store.instance(),
-        )
-        check_event(node)
+        store, launcher = RunStore(root), _launcher_for(data, settings)
+        node, host = await _survey(settings, broker, launcher, store.instance())
         runner = ProcessRunner(store, launcher, settings.grace_s, settings.output_cap_bytes)
-        agent = Agent(client, runner, node, machine.devices)
-        OutputServer(client, node.name, store, runner)
+        agent = Agent(client, runner, node, host)
+        OutputServer(client, settings.name, store, runner)
+
+        async def reload_when_told() -> None:
+            while await hung_up.wait():
+                hung_up.clear()
+                systemd.notify_reloading()
+                agent.rejoin_as(*await _survey(settings, broker, launcher, store.instance()))
+                systemd.notify("READY=1")
 
         async def until_stopped() -> None:
             await terminated.wait()
@@ -97,7 +127,13 @@ async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None
                 runner.stops_are_losses = True
                 await agent.give_up_tasks()
 
-        jobs = [agent.run(), runner.run(), until_stopped(), systemd.supervised()]
+        jobs = [
+            agent.run(),
+            runner.run(),
+            until_stopped(),
+            reload_when_told(),
+            systemd.supervised(),
+        ]
         if settings.is_child:
             print(READY, flush=True)
             jobs.append(parent_gone())
@@ -107,6 +143,11 @@ async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None
 
 async def run_launcher(data: Path, run_as: str | None) -> None:
     terminated = on_termination()
+    # It has nothing to reload, and its unit's tasks would end with it.
+    _on_hangup()
     make_private(data)
-    async with await listen(LocalLauncher(_accounts(run_as)), data / SOCKET_NAME):
-        await first_of(terminated.wait(), systemd.supervised())
+    with locked(data / "launcher", "launcher"):
+        launcher = LocalLauncher(_accounts(run_as))
+        await launcher.abilities()
+        async with await listen(launcher, data / SOCKET_NAME):
+            await first_of(terminated.wait(), systemd.supervised())

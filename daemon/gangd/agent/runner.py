@@ -9,7 +9,7 @@ from typing import cast
 
 from gangd.agent.containers import CANNOT_START
 from gangd.agent.launcher import Launcher
-from gangd.agent.runs import KILLED, LOST, STOPPED, Launch, Outcome, RunKey
+from gangd.agent.runs import CANNOT_RUN, KILLED, LOST, STOPPED, Launch, Outcome, RunKey
 from gangd.agent.store import RunFolder, RunStore
 from gangd.waiting import Signal, first_of, stop_task
 from gangd_schemas.events import LaunchError
@@ -18,7 +18,7 @@ from gangd_schemas.events import LaunchError
 _DRAIN_S = 0.25
 _POLL_S = 0.05
 _PRUNE_EVERY_S = 600
-_LAUNCH_CODES = {"no such command": 127, "no such folder": 126, "not executable": 126}
+_LAUNCH_CODES = {"no such command": 127, "no such folder": CANNOT_RUN, "not executable": CANNOT_RUN}
 _SHUTDOWN_CODES = (129, KILLED, STOPPED)
 
 
@@ -86,7 +86,9 @@ class ProcessRunner:
         try:
             self._store.note_starts(launches)
         except OSError as error:
-            outcome = Outcome(126, "cannot start", f"the agent's data folder: {error.strerror}")
+            outcome = Outcome(
+                CANNOT_RUN, "cannot start", f"the agent's data folder: {error.strerror}"
+            )
             self.runs.update({launch.key: outcome for launch in launches})
             self.on_change()
             return
@@ -147,9 +149,10 @@ class ProcessRunner:
 
     async def _end_tree(self, key: RunKey, watch: _Watch) -> None:
         loop, signal_tree = asyncio.get_running_loop(), self._launcher.signal_tree
-        # A wrapper that has only just started may not have its task yet.
-        await watch.changed.wait(0 if watch.is_closed else _POLL_S)
-        deadline_s = loop.time() + self._grace_s
+        deadline_s, folder = loop.time() + self._grace_s, self._store.active(key)
+        # A wrapper that has only just started has no task yet to hear SIGTERM.
+        while not (watch.is_closed or "started" in folder.said() or loop.time() >= deadline_s):
+            await watch.changed.wait(_POLL_S)
         left = await signal_tree(self._path(key), signal.SIGTERM)
         while left or not watch.is_closed:
             await watch.changed.wait(_POLL_S)
@@ -174,8 +177,8 @@ class ProcessRunner:
 
     async def _prune(self) -> None:
         while True:
-            await asyncio.sleep(_PRUNE_EVERY_S)
             await asyncio.to_thread(self._store.prune)
+            await asyncio.sleep(_PRUNE_EVERY_S)
 
 
 def _outcome_of(folder: RunFolder, ran_out_of_memory: bool) -> Outcome:
@@ -183,6 +186,8 @@ def _outcome_of(folder: RunFolder, ran_out_of_memory: bool) -> Outcome:
     if (error := said.get("error", "")) in _LAUNCH_CODES and facts:
         subject = facts.cwd if error == "no such folder" else facts.program
         return Outcome(_LAUNCH_CODES[error], cast(LaunchError, error), (subject or "")[:1000])
+    if error == "cannot start":
+        return Outcome(CANNOT_RUN, "cannot start", said.get("detail", "")[:1000])
     code = int(said["exit"]) if said.get("exit", "").isdecimal() else KILLED
     if code in _SHUTDOWN_CODES and not folder.is_from_this_boot:
         return LOST

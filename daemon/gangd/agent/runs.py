@@ -9,6 +9,7 @@ from gangd_schemas.checks import check_name
 from gangd_schemas.events import LaunchError
 from gangd_schemas.names import TASK_NAME
 
+CANNOT_RUN = 126
 STOPPED = 143
 KILLED = 137
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from gangd.agent import trees
 from gangd.agent.runs import LOST, Launch, Outcome, RunKey
 from gangd_eventstore.folder import make_private, sync_folder, write_private
 
@@ -22,17 +23,8 @@ ENDED_KEPT_RUNS = 100_000
 
 
 @cache
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def process_identity(pid: int) -> str | None:
-    """Unlike a pid, never used again. None for a process that has ended."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state == "Z" else f"{pid} {fields[18]} {boot_id()}"
+def _boot_id() -> bytes:
+    return Path("/proc/sys/kernel/random/boot_id").read_bytes()
 
 
 class Facts(msgspec.Struct, frozen=True):
@@ -62,6 +54,7 @@ class RunFolder:
 
     @property
     def identity(self) -> Path:
+        """The boot's id, then the wrapper's line in /proc/PID/stat."""
         return self.path / "identity"
 
     @property
@@ -85,22 +78,23 @@ class RunFolder:
         return None
 
     def said(self) -> dict[str, str]:
-        """The wrapper's lines: `exit CODE`, `error WHAT` and `clean`."""
+        """The wrapper's lines: `started`, `exit CODE`, `clean`, `error WHAT` and `detail TEXT`."""
         lines = self._read("status").decode(errors="replace").splitlines()
         return {word: rest for word, _, rest in (line.partition(" ") for line in lines)}
 
     def wrapper(self) -> tuple[int, bool]:
         """Its pid, and whether it still runs. The pid is 0 after a reboot, or once reused."""
-        identity = self._read("identity").decode()
-        if not identity.endswith(boot_id()):
+        identity = self._read("identity")
+        if not (self.is_from_this_boot and (line := identity.removeprefix(_boot_id()))):
             return 0, False
-        pid = int(identity.split()[0])
-        now = process_identity(pid)
-        return (pid, now is not None) if now in (None, identity) else (0, False)
+        then = trees.Stat.parse(line)
+        if (now := trees.running(then.pid)) and now.started != then.started:
+            return 0, False
+        return then.pid, now is not None
 
     @property
     def is_from_this_boot(self) -> bool:
-        return self._read("identity").decode().endswith(boot_id())
+        return self._read("identity").startswith(_boot_id())
 
     def outcome(self) -> Outcome | None:
         with suppress(msgspec.DecodeError):

@@ -24,7 +24,10 @@ esac
 # Through a pipe, because `> /dev/stderr` in a task would truncate a file.
 {
     trap : HUP INT TERM
-    (exec "$@" 2>&1 3>&- 4>&-)
+    (
+        echo started >&3
+        exec "$@" 2>&1 3>&- 4>&-
+    )
     echo "exit $?" >&3
     echo >&4
 } | {

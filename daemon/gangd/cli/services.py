@@ -64,6 +64,11 @@ def _taint(text: str) -> Taint:
     return Taint(key, effect or "NoSchedule", value)  # type: ignore[arg-type]
 
 
+def _was_typed(option: str) -> bool:
+    source = click.get_current_context().get_parameter_source(option)
+    return source is click.core.ParameterSource.COMMANDLINE
+
+
 def _bytes(option: str, text: str) -> int:
     try:
         return parse_quantity(text) // UNIT
@@ -92,7 +97,7 @@ def _bytes(option: str, text: str) -> int:
 @click.option("--child", "is_child", is_flag=True, hidden=True)
 @with_place
 def agent(place: Place, name: str | None, grace: str, output_cap: str, **given: Any) -> None:
-    """Run the tasks that are bound to this machine."""
+    """Run the tasks that are bound to this machine. SIGHUP surveys it again."""
     from gangd.agent.discovery import short_hostname
     from gangd.agent.process import AgentSettings, run_agent
 
@@ -105,8 +110,13 @@ def agent(place: Place, name: str | None, grace: str, output_cap: str, **given: 
             or (facts.st_gid and facts.st_mode & stat.S_IRGRP)
         ):
             raise GangdError(f"tasks could read {credentials}; give it to root, with chmod 600")
-    if name is None and broker.login and broker.login.startswith(NODE_PREFIX):
-        name = broker.login.removeprefix(NODE_PREFIX)
+    if broker.login and broker.login.startswith(NODE_PREFIX):
+        enrolled = broker.login.removeprefix(NODE_PREFIX)
+        if name not in (None, enrolled):
+            raise GangdError(f"--name: these credentials are for the node {enrolled}")
+        name = enrolled
+    if given["uses_launcher"] and _was_typed("run_as"):
+        raise GangdError("--run-as is the launcher's to decide; give it to `gangd launcher`")
     given |= {kind: pairs(f"--{kind}", given[kind]) for kind in ("resources", "labels")}
     given["taints"] = [_taint(text) for text in given["taints"]]
     settings = AgentSettings(
