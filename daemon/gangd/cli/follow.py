@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from gangd.cli.describe import read_history
 from gangd.cli.render import notify
-from gangd.mqtt.client import Client
-from gangd.waiting import Signal, first_of
+from gangd.mqtt.client import Client, NoAnswerError
+from gangd.waiting import Signal, first_of, stop_task
 from gangd_schemas import events, records
 from gangd_schemas.base import Record
 from gangd_schemas.errors import RefusedError
@@ -17,12 +17,20 @@ from gangd_schemas.queries import LogChunk, LogCursor, LogsRead
 from gangd_schemas.records import ENDED_PHASES, Condition
 
 _POLL_S = 1.0
+_BETWEEN_TURNS_S = 0.02
 _MOST_CURSORS = 64
 _LONGEST_LINE = 2**16
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 
 
-@dataclass
+def _defused(data: bytes) -> bytes:
+    """Someone else's output must not drive the reader's terminal."""
+    text = data.decode(errors="backslashreplace")
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text).encode()
+
+
+@dataclass(eq=False)
 class _Stream:
     """The output of one bind of one task."""
 
@@ -61,10 +69,10 @@ class Follower:
         self._only_task = task
         self._ranks: dict[str, int] = {}
         self._replicas: dict[str, int] = {}
-        self._streams: list[_Stream] = []
+        self._streams: dict[str, list[_Stream]] = {}
         self._latest: dict[str, _Stream] = {}
         self._news = Signal()
-        self._has_news = False
+        self._has_news = self._is_foreign_on_terminal = False
         self._unavailable: set[str] = set()
         self.submitted = self.last_seq = 0
         self.condition: Condition | None = None
@@ -100,7 +108,10 @@ class Follower:
     def _fold(self, record: Record) -> None:
         match record:
             case events.JobSubmitted() | events.TasksAdded():
-                self.submitted = self.submitted or record.seq
+                if not self.submitted:
+                    self.submitted = record.seq
+                    is_foreign = record.sender != self._client.sender
+                    self._is_foreign_on_terminal = is_foreign and sys.stdout.isatty()
                 for role in record.tasks:
                     first = self._replicas.get(role.role, 0)
                     self._replicas[role.role] = first + role.replicas
@@ -122,18 +133,18 @@ class Follower:
         if earlier := self._latest.get(bind.task):
             earlier.is_over = True
         self._latest[bind.task] = _Stream(label, bind.node, bind.task, record.seq, record.time_ms)
-        self._streams.append(self._latest[bind.task])
+        self._streams.setdefault(bind.node, []).append(self._latest[bind.task])
 
     async def print_so_far(self) -> None:
         """One task after another, and each run of it in turn."""
-        for stream in sorted(
-            self._streams, key=lambda each: (self._ranks.get(each.task, 0), each.bind)
-        ):
+        streams = [stream for on_node in self._streams.values() for stream in on_node]
+        for stream in sorted(streams, key=lambda each: (self._ranks.get(each.task, 0), each.bind)):
             while stream.node not in self._unavailable:
                 before = stream.offset
                 if await self._read(stream.node, [stream], wait=False) or stream.offset == before:
                     break
             stream.write(b"", last=True)
+        sys.stdout.buffer.flush()
 
     async def follow(self) -> None:
         """Until the job has ended and its output is all in."""
@@ -147,23 +158,34 @@ class Follower:
                 await self._news.wait(_POLL_S)
 
     async def _follow_output(self) -> None:
-        while self._streams or not self.has_ended:
-            by_node: dict[str, list[_Stream]] = {}
-            for stream in self._streams:
-                by_node.setdefault(stream.node, []).append(stream)
-            asked = {node: streams[:_MOST_CURSORS] for node, streams in by_node.items()}
-            if not asked:
+        """Each node is asked at its own pace, so that a quiet or dead one delays no other."""
+        readers: dict[str, asyncio.Future[None]] = {}
+        try:
+            while self._streams or not self.has_ended:
+                for node in self._streams.keys() - readers.keys():
+                    readers[node] = asyncio.ensure_future(self._follow_node(node))
+                    readers[node].add_done_callback(lambda _: self._news.fire())
                 await self._news.wait()
-                continue
-            ended = await asyncio.gather(
-                *(self._read(n, each, wait=True) for n, each in asked.items())
-            )
-            done = {id(stream) for streams in ended for stream in streams}
-            served = {id(stream) for streams in asked.values() for stream in streams}
+                for node in [node for node, reader in readers.items() if reader.done()]:
+                    readers.pop(node).result()
+        finally:
+            for reader in readers.values():
+                await stop_task(reader)
+
+    async def _follow_node(self, node: str) -> None:
+        streams = self._streams[node]
+        while streams:
+            asked = streams[:_MOST_CURSORS]
+            # A held answer would keep the streams that were left out waiting.
+            wait = len(asked) == len(streams)
+            ended = await self._read(node, asked, wait=wait)
             # Those just asked about go to the back, so that all get their turn.
-            self._streams = sorted(
-                (s for s in self._streams if id(s) not in done), key=lambda s: id(s) in served
-            )
+            streams[:] = streams[len(asked) :] + [each for each in asked if each not in ended]
+            if node in self._unavailable and streams:
+                await asyncio.sleep(_POLL_S)
+            elif not (wait or ended):
+                await asyncio.sleep(_BETWEEN_TURNS_S)
+        del self._streams[node]
 
     async def _read(self, node: str, streams: list[_Stream], *, wait: bool) -> list[_Stream]:
         """Print the next chunk of each, and return those that have ended."""
@@ -174,13 +196,13 @@ class Follower:
                 LogsRead(self._job, node, cursors, wait), list[LogChunk]
             )
             self._unavailable.discard(node)
-        except RefusedError as error:
-            if error.code == "forbidden":
+        except (RefusedError, NoAnswerError) as error:
+            if isinstance(error, RefusedError) and error.code == "forbidden":
                 raise
             if node not in self._unavailable:
-                notify(f"no output from {node}: {error}")
+                is_quiet = isinstance(error, NoAnswerError) and self._client.status.online
+                notify(f"no output from {node}: {'it does not answer' if is_quiet else error}")
             self._unavailable.add(node)
-            await asyncio.sleep(_POLL_S * wait)
             return [stream for stream in streams if stream.is_over or self.has_ended]
         chunks = {(chunk.task, chunk.bind): chunk for chunk in found}
         ended = []
@@ -190,7 +212,8 @@ class Follower:
                 if chunk.offset > stream.offset:
                     dropped = chunk.offset - stream.offset
                     notify(f"{stream.task}: {dropped} bytes were dropped by the size cap")
-                stream.write(chunk.data, last=chunk.ended)
+                data = _defused(chunk.data) if self._is_foreign_on_terminal else chunk.data
+                stream.write(data, last=chunk.ended)
                 stream.offset = chunk.offset + len(chunk.data)
             if chunk.ended if chunk else id(stream) in over:
                 ended.append(stream)
