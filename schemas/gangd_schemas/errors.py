@@ -31,5 +31,5 @@ def quoted(value: object) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """`; did you mean 'x'?` for the nearest known word, or nothing."""
     by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:80].lower(), by_lower, n=1)
+    close = difflib.get_close_matches(word[:80].lower(), by_lower, n=1, cutoff=0.65)
     return f"; did you mean {by_lower[close[0]]!r}?" if close else ""
