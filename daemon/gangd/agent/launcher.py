@@ -158,7 +158,9 @@ def _read_env_file(path: str, account: Account) -> dict[str, str]:
             if binding.key and binding.value is not None and VARIABLE_NAME.fullmatch(binding.key):
                 variables[binding.key] = binding.value
             elif binding.key or binding.error:
-                raise ValueError(f"line {binding.original.line} is not NAME=VALUE")
+                text, first_line = binding.original
+                blank_lines = text.count("\n", 0, len(text) - len(text.lstrip()))
+                raise ValueError(f"line {first_line + blank_lines} is not NAME=VALUE")
     except UnicodeDecodeError:
         raise _RefusedLaunchError("unreadable env file", f"{path}: it is not UTF-8") from None
     except (ValueError, subprocess.TimeoutExpired) as error:

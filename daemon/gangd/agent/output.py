@@ -59,7 +59,7 @@ class OutputServer:
                 continue
             if wanted.reader not in (ADMIN, facts.owner):
                 return LogsSent(wanted.ticket, denied=True)
-            is_over = key not in self._runner.runs or self._runner.runs[key] is not None
+            is_over = bool(self._runner.runs.get(key) or folder.outcome())
             share = CHUNK_BYTES // len(cursors)
             offset, data = folder.read_output(cursor.offset, share)
             if data or is_over:
