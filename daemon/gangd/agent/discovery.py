@@ -32,7 +32,7 @@ def short_hostname() -> str:
     return socket.gethostname().partition(".")[0]
 
 
-def _gpu_models() -> list[str]:
+def gpu_models() -> list[str]:
     command = [sys.executable, "-P", "-m", "gangd.agent.gpus"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
@@ -47,7 +47,7 @@ def _gpu_models() -> list[str]:
 
 def discover(name: str, given: Mapping[str, Quantity]) -> Machine:
     """What is given replaces what is found, resource by resource."""
-    models = [] if GPU in given else _gpu_models()
+    models = [] if GPU in given else gpu_models()
     devices = [str(index) for index in range(len(models))]
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         named = (each.strip() for each in visible.split(","))

@@ -131,8 +131,8 @@ async def _check_daemon(broker: Broker, has_one_user: bool) -> AsyncIterator[Fin
     else:
         yield Finding("daemon", "ok", f"online under the prefix {topics.prefix!r}")
     yield _check_acl(broker, sorted(overheard), has_one_user)
-    yield _check_trips(trips_ms)
-    for finding in _check_nodes(nodes):
+    yield check_trips(trips_ms)
+    for finding in check_nodes(nodes):
         yield finding
 
 
@@ -163,7 +163,7 @@ def _check_acl(broker: Broker, rights: Sequence[str], has_one_user: bool) -> Fin
     return Finding("acl", "ok", "nothing that was sent to others' topics came through")
 
 
-def _check_trips(trips_ms: Sequence[float]) -> Finding:
+def check_trips(trips_ms: Sequence[float]) -> Finding:
     detail = f"{statistics.median(trips_ms):.1f} ms to the daemon and back"
     # A busy machine delays some trips; a delayed acknowledgement, most.
     if statistics.median(trips_ms) < _SLOW_TRIP_MS:
@@ -172,7 +172,7 @@ def _check_trips(trips_ms: Sequence[float]) -> Finding:
     return Finding("round trip", "warning", detail, remedy)
 
 
-def _check_nodes(nodes: Sequence[NodeView]) -> Iterator[Finding]:
+def check_nodes(nodes: Sequence[NodeView]) -> Iterator[Finding]:
     def names(found: Sequence[NodeView]) -> str:
         rest = f" and {len(found) - 5} more" if len(found) > 5 else ""
         return ", ".join(node.name for node in found[:5]) + rest

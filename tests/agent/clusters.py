@@ -1,0 +1,229 @@
+"""Real clusters for the tests of this folder."""
+
+import asyncio
+import json
+import os
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from gangd.agent.store import RunFolder
+from gangd.cli.describe import read_history
+from gangd.cli.follow import Follower
+from gangd.cli.options import run_async
+from gangd.cli.sources import with_client
+from gangd.enrolment import mosquitto
+from gangd.enrolment.site import Site, login_of
+from gangd.mqtt.broker import Broker
+from gangd.mqtt.client import Client
+from gangd_eventstore.folder import write_private
+from gangd_schemas.codec import encode
+from gangd_schemas.errors import GangdError
+from gangd_schemas.queries import JobRead, NodesRead
+from gangd_schemas.views import JobView, NodeView
+from tests.support.processes import (
+    GANGD,
+    PATIENCE_S,
+    Services,
+    free_port,
+    gangd,
+    program,
+    wait_until,
+)
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch accounts")
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def written(path):
+    """The words in a file, once a task has ended a line there."""
+    wait_until(lambda: path.exists() and path.read_text().endswith("\n"), f"a line in {path}")
+    return path.read_text().split()
+
+
+def until_exists(path):
+    """Shell that waits for the test, and gives up if the test has."""
+    return f"n=0; while [ ! -e {path} ] && [ $((n += 1)) -lt 2400 ]; do sleep 0.05; done"
+
+
+@contextmanager
+def open_folder():
+    """Unlike pytest's own, a folder that the broker's and the tasks' accounts can enter."""
+    with tempfile.TemporaryDirectory(prefix="gangd-test-") as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
+
+
+@contextmanager
+def services_in(folder):
+    """Tasks outlive agents by design, so what a failed test leaves of them is ended here."""
+    try:
+        with Services(folder) as services:
+            yield services
+    finally:
+        for service in services.started:
+            print(" ".join(service.command), service.output[-2000:], sep="\n")
+        for path in folder.glob("**/active/*"):
+            _end_run(path)
+
+
+def _end_run(path):
+    wrapper, is_running = RunFolder(path).wrapper()
+    if is_running:
+        with suppress(psutil.NoSuchProcess):
+            top = psutil.Process(wrapper)
+            for process in [*top.children(recursive=True), top]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+class Sender:
+    """One login. Only `gangd` and `start` pay for a new Python process."""
+
+    def __init__(self, credentials, services):
+        self.credentials = Path(credentials)
+        self.services = services
+
+    @property
+    def broker(self):
+        return Broker.from_file(self.credentials)
+
+    def gangd(self, *arguments, env=None, **options):
+        return gangd(
+            *arguments, env={"GANGD_CREDENTIALS": self.credentials} | (env or {}), **options
+        )
+
+    def start(self, *arguments):
+        return self.services.gangd(*arguments, env={"GANGD_CREDENTIALS": self.credentials})
+
+    def ask(self, use):
+        return with_client(self.broker, use, PATIENCE_S)
+
+    def send(self, kind, **fields):
+        return self.ask(lambda client: client.send({"type": kind, **fields}))
+
+    def submit(self, name, script, job=None, **role):
+        command = ["sh", "-c", script] if isinstance(script, str) else script
+        tasks = [{"command": command, **role}]
+        return self.ask(lambda client: client.submit(name, tasks, **job or {}))
+
+    def job(self, name):
+        return self.ask(lambda client: client.query(JobRead(name), JobView))
+
+    def until(self, name, condition):
+        async def poll(client):
+            while not condition(view := await client.query(JobRead(name), JobView)):
+                await client.changed.wait(0.05)
+            return view
+
+        return self.ask(lambda client: _within_patience(poll(client)))
+
+    def ended(self, name):
+        return self.until(name, lambda job: job.ended_ms and not (job.running or job.stopping))
+
+    def records(self, name, kind):
+        history = self.ask(lambda client: read_history(client, name))
+        return [json.loads(encode(record)) for record in history if record.type == kind]
+
+    def nodes(self):
+        rows = self.ask(lambda client: client.listing(NodesRead, NodeView))
+        return {node.name: node for node in rows}
+
+    def until_ready(self, *names):
+        async def poll(client):
+            while not set(names) <= {
+                node.name
+                for node in await client.listing(NodesRead, NodeView)
+                if node.status == "Ready"
+            }:
+                await client.changed.wait(0.05)
+
+        self.ask(lambda client: _within_patience(poll(client)))
+
+    def output(self, name, capture):
+        """What `gangd logs` prints. `capture` is pytest's `capfd`."""
+
+        async def show():
+            client = Client(self.broker, timeout_s=PATIENCE_S)
+            follower = Follower(client, name)
+            async with client:
+                await follower.catch_up()
+                await follower.print_so_far()
+
+        capture.readouterr()
+        run_async(show())
+        return capture.readouterr().out
+
+    def is_admitted(self):
+        with suppress(GangdError):
+            return self.nodes() is not None
+        return False
+
+
+async def _within_patience(work):
+    async with asyncio.timeout(PATIENCE_S):
+        return await work
+
+
+class Up(Sender):
+    """`gangd up`, and its admin."""
+
+    def __init__(self, services, *options, env=None):
+        self.data = services.folder / "data"
+        super().__init__(self.data / "credentials.json", services)
+        self.service = services.gangd("up", "--data", self.data, *options, env=env)
+        self.service.wait_for("gangd is up")
+
+    def start_again(self):
+        self.service.log.unlink()
+        self.service.start()
+        self.service.wait_for("gangd is up")
+
+    def child(self, word):
+        children = psutil.Process(self.service.process.pid).children()
+        return next(
+            (each for each in children if is_alive(each.pid) and word in each.cmdline()), None
+        )
+
+
+class Enrolled:
+    """What `gangd init` writes, on real Mosquitto, with a daemon."""
+
+    def __init__(self, services, host="127.0.0.1", *, serve=True):
+        self.services, self.folder, self.port = services, services.folder, free_port()
+        place = ("--host", host, "--listen", host, "--port", self.port)
+        gangd("init", "--folder", self.folder / "site", *place)
+        self.site = Site.open(self.folder / "site")
+        self.broker = services.start(program("mosquitto"), "-c", self.site.broker_config)
+        self.broker.wait_for(" running")
+        self.data = self.folder / "daemon"
+        if serve:
+            login = ("--credentials", self.site.folder / "daemon.json")
+            self.daemon = services.gangd("serve", "--data", self.data, *login)
+        self.admin = Sender(self.site.folder / "admin.json", services)
+
+    def enroll(self, kind, name):
+        login = login_of(kind, name)
+        path = self.folder / f"{login}.json"
+        self.site.enroll(login, lambda content: write_private(path, content), replace=False)
+        reloads = self.broker.output.count("Reloading")
+        assert mosquitto.reload(self.site.broker_config)
+        wait_until(lambda: self.broker.output.count("Reloading") > reloads, "the reload")
+        return Sender(path, self.services)
+
+    def agent(self, name, *options, within=(), env=None):
+        place = (
+            "--credentials",
+            self.enroll("node", name).credentials,
+            "--data",
+            self.folder / name,
+        )
+        return self.services.start(*within, *GANGD, "agent", *place, *options, env=env)

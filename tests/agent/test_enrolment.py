@@ -1,0 +1,164 @@
+"""`gangd init` and `gangd enroll`."""
+
+import asyncio
+import os
+import pwd
+import ssl
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from click.testing import CliRunner
+
+from gangd.cli.main import gangd as main
+from gangd.enrolment.site import Site
+from gangd.mqtt.broker import Broker
+from gangd.mqtt.client import Client
+from gangd_schemas.errors import GangdError
+from gangd_schemas.queries import NodesRead
+from gangd_schemas.views import NodeView
+from tests.agent.clusters import Sender
+from tests.support.processes import PATIENCE_S, gangd, wait_until
+
+
+@pytest.fixture
+def cli(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+    def call(*words):
+        env = {"GANGD_FOLDER": str(folder / "site")}
+        return CliRunner().invoke(main, words, env=env, catch_exceptions=False)
+
+    return call
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def handshake(site, host):
+    """Under the strict checks that newer Pythons make by default."""
+    served = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    served.load_cert_chain(site / "broker/broker.crt", site / "broker/broker.key")
+    trusting = Broker.from_file(site / "admin.json").tls_context()
+    trusting.verify_flags |= ssl.VERIFY_X509_STRICT
+    to_client, to_server = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = trusting.wrap_bio(to_client, to_server, server_hostname=host)
+    for side in (client, served.wrap_bio(to_server, to_client, server_side=True)):
+        with pytest.raises(ssl.SSLWantReadError):
+            side.do_handshake()
+    client.do_handshake()
+
+
+def test_secrets_are_for_their_readers_alone_whatever_the_umask(cli, folder):
+    before = os.umask(0)
+    try:
+        cli("init", "--host=head")
+        cli("enroll", "user", "alice")
+    finally:
+        os.umask(before)
+    site, broker_uid = folder / "site", os.geteuid() or pwd.getpwnam("mosquitto").pw_uid
+    for path in (site / "ca.key", site / "daemon.json", site / "admin.json", folder / "alice.json"):
+        assert (mode(path), path.stat().st_uid) == (0o600, os.geteuid())
+    for path in (site / "broker" / name for name in ("broker.key", "passwords", "acl")):
+        assert (mode(path), path.stat().st_uid) == (0o600, broker_uid)
+    assert mode(site) == mode(site / "broker") == 0o755
+    password = Broker.from_file(folder / "alice.json").password
+    assert not [p for p in site.rglob("*") if p.is_file() and password in p.read_text()]
+
+
+def test_the_certificate_is_good_for_the_hosts_named_and_no_other(cli, folder):
+    cli("init", "--host=head.example", "--host=::1")
+    for host in ("head.example", "::1"):
+        handshake(folder / "site", host)
+    with pytest.raises(ssl.SSLCertVerificationError):
+        handshake(folder / "site", "other.example")
+
+
+def test_a_second_init_is_refused_and_renew_keeps_the_authority_and_the_logins(cli, folder):
+    cli("init", "--host=old", "--prefix=lab/a")
+    cli("enroll", "node", "n1")
+    before = Broker.from_file(folder / "site/admin.json")
+    with pytest.raises(GangdError, match="already holds a cluster"):
+        cli("init")
+    assert "old address" in cli("init", "--renew", "--host=new").stderr
+    after = Broker.from_file(folder / "site/admin.json")
+    assert (after.ca, after.password, after.prefix) == (before.ca, before.password, "lab/a")
+    assert after.urls == ("mqtts://new:8883",)
+    assert cli("enroll").stdout.split() == ["admin", "gangd", "node-n1"]
+    handshake(folder / "site", "new")
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--host=mqtts://h:1", "--host=1.2.3", "--prefix=a/#", "--listen=h\nx", "--broker-account=?"],
+)
+def test_a_bad_setting_writes_nothing(cli, folder, option):
+    with pytest.raises(GangdError):
+        cli("init", option)
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(("user", name) for name in ("gangd", "admin", "node-a", "watch-a", "a\nuser b", "#")),
+        ("node", "+"),
+        ("node", "../a"),
+        ("node",),
+        ("admin",),
+        ("watch", "w" * 60),
+        ("user", "a", "--out=missing/a.json"),
+        ("user", "a", "--out=site/ca.key"),
+        ("user", "nobody-here", "--revoke"),
+    ],
+    ids=" ".join,
+)
+def test_a_bad_enrolment_changes_no_login(cli, folder, words):
+    cli("init", "--host=head")
+    before = (folder / "site/broker/passwords").read_text()
+    with pytest.raises(GangdError):
+        cli("enroll", *words)
+    assert (folder / "site/broker/passwords").read_text() == before
+
+
+def test_it_says_when_no_broker_has_heard_of_a_change(cli):
+    cli("init", "--host=head")
+    done = cli("enroll", "gate", "a.b", "--out=-")
+    assert '"login": "gate-a~b"' in done.stdout
+    assert "takes effect only when" in done.stderr
+
+
+def test_enrolments_at_the_same_time_all_take(cli, folder):
+    cli("init", "--host=head")
+    names, files = [f"u{n}" for n in range(8)], []
+    with ThreadPoolExecutor() as pool:
+        site = Site.open(folder / "site")
+        list(pool.map(lambda name: site.enroll(name, files.append, replace=False), names))
+    assert site.logins() == ["admin", "gangd", *names]
+
+
+@pytest.mark.parametrize("how", ["--revoke", "--replace"])
+def test_a_login_is_cut_off_even_while_connected_and_others_are_not(enrolled, folder, how):
+    name = f"leaver{how}"
+    enroll = ("enroll", "--folder", enrolled.site.folder, "user", name)
+    gangd(*enroll, "--out", folder / "old.json")
+    leaver = Sender(folder / "old.json", None)
+    wait_until(leaver.is_admitted, "the new login")
+
+    async def stay_connected():
+        async with Client(leaver.broker) as client, Client(enrolled.bob.broker) as other:
+            for each in (client, other):
+                await each.listing(NodesRead, NodeView)
+            await asyncio.to_thread(gangd, *enroll, how, cwd=folder)
+            async with asyncio.timeout(PATIENCE_S):
+                while client.connected:
+                    await asyncio.sleep(0.02)
+            await other.listing(NodesRead, NodeView)
+            assert other.connections == 1
+
+    asyncio.run(stay_connected())
+    with pytest.raises(GangdError, match="refuses the login"):
+        leaver.nodes()
+    if how == "--replace":
+        assert Sender(folder / f"{name}.json", None).is_admitted()

@@ -1,0 +1,101 @@
+"""What the agent makes of its machine: cgroups (on stand-in folders), GPUs, addresses and disk."""
+
+import os
+import socket
+
+import pytest
+
+from gangd.agent import discovery, store
+from gangd.agent.cgroups import Cgroups, delegated_subtree
+from gangd.agent.environment import Host, launch_for
+from gangd.agent.runs import RunKey
+from gangd.mqtt.broker import Address
+from gangd_schemas.desired import DesiredJob, DesiredRole, DesiredTask
+
+
+def launch(gpus=(), host=None, name="job", **role):
+    task = DesiredTask("main-0", "main", 1, 0, gpus, {})
+    role = DesiredRole({}, (task,), ("true",), **role)
+    return launch_for("n1", host or Host(), DesiredJob(name, 1, "alice", (role,)), role, task)
+
+
+@pytest.fixture
+def unit(tmp_path):
+    group = tmp_path / "system.slice/gangd-tasks.service"
+    group.mkdir(parents=True)
+    (group / "cgroup.controllers").write_text("cpu io memory pids\n")
+    (group / "cgroup.procs").write_text("41\n")
+    return group
+
+
+def test_only_a_subtree_that_systemd_marked_counts_as_delegated(tmp_path, unit, monkeypatch):
+    membership, marks = tmp_path / "cgroup", {}
+
+    def getxattr(path, name):
+        if (path, name) not in marks:
+            raise OSError
+        return marks[path, name]
+
+    monkeypatch.setattr(os, "getxattr", getxattr)
+    membership.write_text("4:memory:/other\n0::/system.slice/gangd-tasks.service/launcher\n")
+    assert delegated_subtree(tmp_path, membership) is None
+    marks[unit, "trusted.delegate"] = b"1"
+    assert delegated_subtree(tmp_path, membership) == unit
+
+
+def test_requests_become_limits_in_a_cgroup_beside_the_launchers(unit):
+    cgroups = Cgroups(unit)
+    assert (unit / "launcher/cgroup.procs").read_text() == "41"
+    assert (unit / "cgroup.subtree_control").read_text() == "+cpu +memory"
+    group = cgroups.create("a", {"cpu": 1500, "memory": 2**30 * 1000}).parent
+    assert (group / "cpu.max").read_text() == "150000 100000"
+    assert (group / "memory.max").read_text() == str(2**30)
+    assert not list(cgroups.create("b", {}).parent.iterdir())
+    (group / "memory.events").write_text("max 9\noom 1\noom_kill 1\n")
+    assert (cgroups.ran_out_of_memory("a"), cgroups.ran_out_of_memory("b")) == (True, False)
+
+
+def test_a_controller_that_is_not_delegated_is_not_claimed(unit):
+    (unit / "cgroup.controllers").write_text("memory pids\n")
+    cgroups = Cgroups(unit)
+    assert cgroups.enforced == ("memory",)
+    assert not (cgroups.create("a", {"cpu": 1000}).parent / "cpu.max").exists()
+
+
+def test_an_agent_offers_only_the_gpus_that_it_may_see(monkeypatch):
+    monkeypatch.setattr(discovery, "gpu_models", lambda: ["NVIDIA L4"] * 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 1")
+    machine = discovery.discover("n1", {"cpu": 99})
+    assert (machine.resources["gpu"], machine.resources["cpu"]) == (2, 99)
+    assert machine.labels["nvidia.com/gpu.product"] == "NVIDIA-L4"
+    assert launch((0,), Host(machine.devices)).fixed["CUDA_VISIBLE_DEVICES"] == "3"
+
+
+def test_no_two_gpus_of_a_node_get_one_name():
+    assert launch((0, 1, 2), Host(["1"])).fixed["CUDA_VISIBLE_DEVICES"] == "1,0,2"
+
+
+def test_a_node_beside_the_broker_gives_its_peers_no_loopback_address(monkeypatch):
+    assert discovery.address_toward(Address("localhost", 1, True)) in ("127.0.0.1", "::1")
+    own_name = [(socket.AF_INET, socket.SOCK_DGRAM, 0, "", ("127.0.1.1", 1))]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: own_name)
+    assert discovery.address_toward(Address("head", 1, True)) == "head"
+
+
+def test_ended_runs_go_oldest_first_by_age_and_by_size(tmp_path, monkeypatch):
+    runs = store.RunStore(tmp_path)
+    ages_s = {"new": 0, "older": 100, "oldest": 200, "ancient": store.ENDED_KEPT_S + 100}
+    runs.note_starts([launch(name=name) for name in (*ages_s, "running")])
+    for name, age_s in ages_s.items():
+        folder = runs.active(key := RunKey(name, "main-0", 1, 0))
+        folder.output.write_bytes(os.urandom(2**20))
+        os.utime(folder.path, (0, folder.path.stat().st_mtime - age_s))
+        runs.retire(key)
+
+    def kept():
+        runs.prune()
+        return [name for name in (*ages_s, "running") if runs.find(RunKey(name, "main-0", 1, 0))]
+
+    assert kept() == ["new", "older", "oldest", "running"]
+    monkeypatch.setattr(store, "ENDED_KEPT_BYTES", 2.5 * 2**20)
+    assert kept() == ["new", "older", "running"]

@@ -1,0 +1,112 @@
+"""Tasks outlive `kill -9` of every part, are still reported, and never start twice."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from gangd.agent.store import RunFolder
+from tests.agent.clusters import Enrolled, is_alive, open_folder, services_in, until_exists, written
+from tests.support.processes import gangd, wait_until
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with open_folder() as folder, services_in(folder) as services:
+        cluster = Enrolled(services)
+        cluster.node = cluster.agent("n1", "--resources=cpu=4", "--grace=0.3")
+        cluster.admin.until_ready("n1")
+        yield cluster
+
+
+def start_waiting(cluster, name, scratch):
+    script = f"echo before; echo $$ >>{scratch}/starts; {until_exists(scratch / 'go')}"
+    cluster.admin.submit(name, f"{script}; echo after; exit 42")
+    return int(*written(scratch / "starts"))
+
+
+@pytest.mark.parametrize("part", ["node", "daemon", "broker"])
+def test_a_task_that_ends_while_a_part_is_dead_is_reported_in_full(cluster, scratch, capfd, part):
+    pid = start_waiting(cluster, part, scratch)
+    getattr(cluster, part).kill()
+    assert is_alive(pid)
+    (scratch / "go").touch()
+    wait_until(lambda: not is_alive(pid), "the task's end")
+    getattr(cluster, part).start()
+    assert cluster.admin.ended(part).exit_code == 42
+    assert written(scratch / "starts") == [str(pid)]
+    assert cluster.admin.output(part, capfd) == "[0] before\n[0] after\n"
+
+
+def test_a_task_runs_on_through_the_death_of_all_three_and_can_still_be_stopped(cluster, scratch):
+    pid = start_waiting(cluster, "all", scratch)
+    for part in (cluster.node, cluster.daemon, cluster.broker):
+        part.kill()
+    for part in (cluster.node, cluster.daemon, cluster.broker):
+        part.start()
+    cluster.admin.submit("next", "true")
+    assert cluster.admin.ended("next").phase == "Completed"
+    assert is_alive(pid)
+    cluster.admin.send("job.cancelled", job="all")
+    cluster.admin.ended("all")
+    assert not is_alive(pid)
+    assert written(scratch / "starts") == [str(pid)]
+
+
+def test_no_bind_starts_twice_when_the_agent_dies_amid_starts(cluster, scratch):
+    starts = scratch / "starts"
+    script = f"echo $GANGD_TASK@$GANGD_BIND >>{starts}"
+    cluster.admin.submit("churn", script, {"array": True}, replicas=120, requests={"cpu": 0.2})
+    for count in (5, 50):
+        wait_until(lambda count=count: len(written(starts)) >= count, "more starts")
+        cluster.node.kill()
+        cluster.node.start()
+    job = cluster.admin.ended("churn")
+    assert (job.phase, job.succeeded) == ("Completed", 120)
+    assert sorted(s.partition("@")[0] for s in written(starts)) == sorted(
+        f"main-{n}" for n in range(120)
+    )
+
+
+def test_the_forker_may_die_too(cluster, scratch):
+    pid = start_waiting(cluster, "forked", scratch)
+    (forker,) = psutil.Process(cluster.node.process.pid).children()
+    forker.kill()
+    wait_until(lambda: not is_alive(forker.pid), "the forker's end")
+    cluster.admin.submit("forked-again", f"touch {scratch}/go")
+    assert cluster.admin.ended("forked").exit_code == 42
+    assert written(scratch / "starts") == [str(pid)]
+
+
+def test_a_task_whose_wrapper_is_killed_is_not_left_running(cluster, scratch):
+    pid = start_waiting(cluster, "unwrapped", scratch)
+    (run,) = (cluster.folder / "n1").glob("*/active/unwrapped+*")
+    os.kill(RunFolder(run).wrapper()[0], signal.SIGKILL)
+    cluster.admin.send("job.cancelled", job="unwrapped")
+    cluster.admin.ended("unwrapped")
+    assert not is_alive(pid)
+
+
+def test_a_task_that_a_reboot_ended_runs_again_at_no_retry(cluster, scratch):
+    pid = start_waiting(cluster, "rebooted", scratch)
+    cluster.node.kill()
+    os.killpg(os.getpgid(pid), signal.SIGKILL)
+    (identity,) = (cluster.folder / "n1").glob("*/active/rebooted+*/identity")
+    identity.write_bytes(b"another boot\n" + identity.read_bytes().partition(b"\n")[2])
+    (scratch / "go").touch()
+    cluster.node.start()
+    job = cluster.admin.ended("rebooted")
+    assert (job.exit_code, job.retries, len(written(scratch / "starts"))) == (42, 0, 2)
+
+
+def test_a_second_agent_gets_neither_the_folder_nor_the_name(cluster, folder):
+    login = ("--credentials", cluster.folder / "node-n1.json")
+    done = gangd("agent", *login, "--data", cluster.folder / "n1", check=False)
+    assert "in use by another agent" in done.stderr
+    twin = cluster.services.gangd("agent", *login, "--data", folder / "twin", "--resources=gpu=0")
+    twin.wait_for("another agent, with another data folder")
+    cluster.admin.submit("once", "true")
+    cluster.admin.ended("once")
+    twin.stop()
+    assert not list(folder.glob("twin/*/*/once+*"))
