@@ -209,6 +209,7 @@ class Daemon:
         if (probe_s := self._leases.probe_at_s) is not None:
             if max(probe_s, self._probed_s + _PROBE_EVERY_S) <= now_s:
                 self._probed_s = now_s
+                self._leases.probe_sent(now_s)
                 self._claim.send()
             waits.append(max(probe_s, self._probed_s + _PROBE_EVERY_S) - now_s)
         if (due_ms := self.ledger.due_ms) is not None:

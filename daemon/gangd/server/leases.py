@@ -4,6 +4,7 @@ Times are seconds on a monotonic clock. Before a lease runs out, the daemon send
 through the broker: once that is back, every heartbeat sent before it has been heard.
 """
 
+import math
 from collections.abc import Iterator
 
 from gangd.cluster.node import Contact, Node
@@ -20,6 +21,7 @@ class Leases:
         self._heard_s: dict[str, float] = {}
         self._listening_since_s = 0.0
         self._sure_until_s = 0.0
+        self._probing_since_s = math.inf
         self._mass_silence_s = -MASS_SILENCE_S
         self._returned: dict[str, None] = {}
         self._next_check_s: float | None = None
@@ -44,9 +46,14 @@ class Leases:
         if node.contact is not Contact.HEARD:
             self._returned[node.name] = None
 
+    def probe_sent(self, now_s: float) -> None:
+        self._probing_since_s = min(self._probing_since_s, now_s)
+
     def probe_returned(self, sent_s: float, now_s: float) -> None:
-        if now_s - sent_s > _SLOW_PROBE_S:
+        # Where probes were slow or lost, so were heartbeats.
+        if now_s - min(sent_s, self._probing_since_s) > _SLOW_PROBE_S:
             self.listen_from(now_s)
+        self._probing_since_s = math.inf
         self._sure_until_s = max(self._sure_until_s, sent_s)
 
     def returns(self, cluster: Cluster) -> Iterator[Observation]:
