@@ -1,0 +1,246 @@
+"""One seed: work arrives while faults strike; then all is healed, and the cluster must converge."""
+
+import asyncio
+import json
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+
+from gangd.cluster import checkpoint
+from gangd.history.log import load_state
+from gangd.mqtt.client import Subscriber
+from gangd.scheduling.policy import DEFAULT_CONFIG
+from gangd_eventstore.reader import LogReader
+from gangd_eventstore.upkeep import back_up
+from gangd_schemas.errors import RefusedError
+from tests.faults.simulation.loop import run_virtually
+from tests.faults.simulation.network import Weather
+from tests.faults.simulation.promise import ENDED
+from tests.faults.simulation.world import BROKER, World
+
+FAULTS_LAST_S = 20
+CONVERGES_WITHIN_S = 180
+_CPUS = 4
+_PREEMPTING = msgspec.structs.replace(DEFAULT_CONFIG, actions=("enqueue", "allocate", "preempt"))
+
+
+def run_seed(seed, show_log=lambda records: None, weather=None):
+    """Raises if the promise is broken. Returns the log, and a count of the faults by kind."""
+
+    async def main(folder):
+        world = World(folder, seed, _PREEMPTING if seed % 2 else DEFAULT_CONFIG)
+        with world.running():
+            try:
+                return await _Scenario(world, folder).run(weather)
+            finally:
+                show_log(world.promise.log.records)
+
+    with tempfile.TemporaryDirectory() as folder:
+        return run_virtually(main(Path(folder)))
+
+
+class _Scenario:
+    def __init__(self, world, folder):
+        self._world, self._random, self._folder = world, world.random, folder
+        self._loop = asyncio.get_running_loop()
+        self._unanswered = {}
+        self._heard = []
+        self._faults = Counter()
+        self._endless = set()
+
+    async def run(self, weather):
+        world, random = self._world, self._random
+        world.start_daemon()
+        for index in range(random.randint(2, 4)):
+            world.start_node(f"n{index}", _CPUS, lease=6, lost_after=9)
+        for index, user in enumerate(("ann", "bob")):
+            self._start_user(user, [self._job(f"j{index}{n}") for n in range(random.randint(2, 4))])
+        world.keep_running("watch-all", self._subscribe)
+        chances = [random.choice((0, 0.05, 0.25)) for _ in range(3)]
+        world.network.weather = weather or Weather(*chances, random.choice((0.1, 2, 8)))
+        kinds = [getattr(self, name) for name in dir(self) if name.startswith("_fault_")]
+        await asyncio.gather(*map(self._strike, random.choices(kinds, k=random.randint(2, 10))))
+        world.network.weather = Weather()
+        for process in world.processes.values():
+            process.steps_left = None
+        await self._converge()
+        self._check_stored_state()
+        return world.promise.log.records, self._faults
+
+    def _job(self, name):
+        """Its events, each with the pause before it."""
+        random = self._random
+        replicas, seconds = random.randint(1, 4), f"{random.uniform(0.1, 6):.2f}"
+        if random.random() < 0.2 and not self._endless:
+            replicas, seconds = 1, "forever"
+            self._endless.add(name)
+        command = [seconds, str(int(random.random() < 0.15))]
+        cpus = 1 if name in self._endless or replicas > 3 else random.randint(1, 2)
+        job = {"type": "job.submitted", "name": name, "priority": random.randint(0, 2)}
+        job["tasks"] = [{"replicas": replicas, "requests": {"cpu": cpus}, "command": command}]
+        options = {"min_available": (replicas + 1) // 2, "max_retries": 1, "time_limit": 4}
+        options |= {"gates": ["go"], "ttl": 2}
+        job |= {key: value for key, value in options.items() if random.random() < 0.25}
+        events = [job]
+        if "gates" in job:
+            events.append({"type": "gate.removed", "job": name, "gate": "go"})
+        if random.random() < 0.3:
+            # One that comes first is refused, and no late copy may then be accepted.
+            events.insert(random.randint(0, 1), {"type": "job.cancelled", "job": name})
+        return [
+            (random.uniform(0, random.choice((0.1, 5))), e | {"id": f"{name}-{n}"})
+            for n, e in enumerate(events)
+        ]
+
+    def _start_user(self, user, jobs):
+        """After a crash it repeats the event in hand, as one with an outbox on disk would."""
+        script = self._unanswered[user] = [step for job in jobs for step in job]
+
+        async def main(process):
+            async with self._world.client(user, process) as client:
+                while True:
+                    await asyncio.sleep(script[0][0] if script else 5)
+                    if script:
+                        await client.send_all([script[0][1]])
+                        if process.step():
+                            del script[0]
+
+        self._world.keep_running(user, main)
+
+    async def _subscribe(self, process):
+        heard = self._heard
+        async with self._world.client("watch-all", process, Subscriber) as client:
+            while True:
+                position = (heard[-1].seq, heard[-1].epoch) if heard else ()
+                try:
+                    async for record in client.decisions(*position):
+                        if process.step():
+                            self._note_heard(record)
+                except RefusedError as error:
+                    assert error.code == "stale"
+                    heard.clear()
+
+    def _note_heard(self, record):
+        promise, before = self._world.promise, self._heard[-1].seq if self._heard else 0
+        promise.require(record.prev == before, f"the subscriber skips or repeats at {record.seq}")
+        promise.check_decision(json.loads(msgspec.json.encode(record)))
+        self._heard.append(record)
+
+    async def _strike(self, fault):
+        await asyncio.sleep(self._random.uniform(0.01, FAULTS_LAST_S * 0.7))
+        self._faults[fault.__name__.removeprefix("_fault_")] += 1
+        await fault(self._random.choice((0.2, 2, 5, 12)))
+
+    def _some_host(self):
+        return self._random.choice(["daemon", "daemon", *self._world.processes])
+
+    async def _fault_crash(self, _):
+        self._world.processes[self._some_host()].steps_left = self._random.randint(0, 8)
+        await asyncio.sleep(3)
+
+    async def _fault_daemon_crash(self, _):
+        self._world.processes["daemon"].steps_left = self._random.randint(0, 30)
+        await asyncio.sleep(3)
+
+    async def _fault_outage(self, seconds, host=None):
+        world, host = self._world, host or self._some_host()
+        world.stays_down.add(host)
+        world.processes[host].crash()
+        await asyncio.sleep(seconds)
+        world.stays_down.discard(host)
+
+    async def _fault_power_cut(self, seconds):
+        machine = self._random.choice(list(self._world.machines.values()))
+        machine.lose_power()
+        await self._fault_outage(seconds, f"node-{machine.name}")
+
+    async def _fault_partition(self, seconds):
+        network, host = self._world.network, self._some_host()
+        network.cut(host)
+        await asyncio.sleep(seconds)
+        network.cut_off.discard(host)
+
+    async def _fault_broker_crash(self, seconds):
+        self._world.network.crash_broker()
+        await asyncio.sleep(seconds / 3)
+        self._world.network.is_up = True
+
+    async def _fault_full_disk(self, seconds):
+        self._world.disk.is_full = True
+        await asyncio.sleep(seconds)
+        self._world.disk.is_full = False
+
+    async def _fault_raising_action(self, seconds):
+        self._world.action_raises = True
+        await asyncio.sleep(seconds)
+        self._world.action_raises = False
+
+    async def _fault_clock_step(self, seconds):
+        self._world.clocks.wall_ahead_s += self._random.choice((-86_400, -30, 30, 3_600))
+        if seconds < 5:
+            await self._fault_daemon_crash(seconds)
+
+    async def _fault_restore(self, seconds):
+        backup = Path(tempfile.mkdtemp(dir=self._folder))
+        back_up(self._world.disk.folder, backup)
+        await asyncio.sleep(seconds)
+        self._world.restore(backup)
+
+    async def _converge(self):
+        deadline_s, calm = self._loop.time() + CONVERGES_WITHIN_S, 0
+        while calm < 3:
+            self._world.raise_if_broken()
+            self._lift_gates_again()
+            unsettled = next(self._unsettled(), None)
+            assert not unsettled or self._loop.time() < deadline_s, f"no convergence: {unsettled}"
+            calm = 0 if unsettled else calm + 1
+            await asyncio.sleep(1)
+        self._world.raise_if_broken()
+
+    def _lift_gates_again(self):
+        """A restore may take back an event that was answered."""
+        promise, script = self._world.promise, self._unanswered["ann"]
+        if self._faults["restore"] and not (script or self._unanswered["bob"]):
+            for name, gang in promise.log.gangs.items():
+                if gang.condition and gang.condition["phase"] == "SchedulingGated":
+                    event = {"type": "gate.removed", "job": name, "gate": "go"}
+                    self._unanswered["ann" if name[1] == "0" else "bob"].append((0, event))
+
+    def _unsettled(self):
+        """What still differs from a cluster at rest."""
+        world, topics = self._world, BROKER.topics
+        log, retained = world.promise.log, world.network.retained
+        if any(self._unanswered.values()):
+            yield "an event has no reply"
+        for name, gang in log.gangs.items():
+            phase = gang.condition and gang.condition["phase"]
+            is_at_rest = phase in ENDED or (name in self._endless and phase == "Running")
+            if gang.stopping or not is_at_rest:
+                yield f"{name} is {phase}, and {len(gang.stopping)} of its tasks are stopping"
+            shown = json.loads(retained.get(topics.out("condition", name), b"{}"))
+            if shown.get("seq") != (None if gang.is_forgotten else gang.condition["seq"]):
+                yield f"the retained condition of {name} is {shown}"
+        bound = {(n, task, *at) for n, gang in log.gangs.items() for task, at in gang.live.items()}
+        running = {(k.job, k.task, n, k.bind) for n, m in world.machines.items() for k in m.running}
+        if bound != running:
+            yield f"these are bound or running, but not both: {bound ^ running}"
+        nodes = world.daemon.ledger.cluster.nodes
+        if [node.status for node in nodes.values()] != ["Ready"] * len(world.machines):
+            yield "a node is missing or not ready"
+        last = log.out[-1]["seq"] if log.out else 0
+        status = json.loads(retained.get(topics.status, b"{}"))
+        if status != {"online": True, "epoch": world.promise.epoch, "last": last}:
+            yield f"the status is {status}"
+        if [record.seq for record in self._heard] != [record["seq"] for record in log.out]:
+            yield "the subscriber has not heard every decision"
+
+    def _check_stored_state(self):
+        ledger = self._world.daemon.ledger
+        with LogReader(self._world.disk.folder, beside_writer=True) as reader:
+            reader.check()
+            folded = checkpoint.save(load_state(reader, from_start=True))
+            assert checkpoint.save(load_state(reader)) == folded, "a snapshot differs from the fold"
+        if ledger.cluster.seq == ledger.committed_seq:
+            assert checkpoint.save(ledger.cluster) == folded, "the live state differs from the fold"
