@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from gangd.agent.accounts import Account
 from gangd.agent.runs import Launch, RunKey
 from gangd_schemas.quantities import UNIT
 
-CANNOT_START = 125
+_RUNTIMES_OWN_CODES = (125, 126, 127)
+_RUNTIMES_OWN_LINES = ("Error: ", "docker: ")
 # These would change what the runtime's client does, so they go on its command line instead.
 _CLIENTS_OWN = ("PATH", "HOME", "USER", "LOGNAME", "XDG_RUNTIME_DIR")
 
@@ -72,6 +73,13 @@ def container_command(
     own = {name: value for name, value in account.variables().items() if name in _CLIENTS_OWN}
     passed = {name: value for name, value in env.items() if name not in _CLIENTS_OWN}
     return [*command, str(launch.image), *launch.command[1:], *launch.args], passed | own
+
+
+def complaint(exit_code: int, last_lines: Sequence[str]) -> str | None:
+    """Why the runtime started no container. The task's own output must stay out of the log."""
+    if exit_code not in _RUNTIMES_OWN_CODES:
+        return None
+    return next((x for x in reversed(last_lines[-3:]) if x.startswith(_RUNTIMES_OWN_LINES)), None)
 
 
 def remove_container(runtime: str, account: Account, key: RunKey) -> None:

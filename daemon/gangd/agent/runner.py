@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
-from gangd.agent.containers import CANNOT_START
+from gangd.agent.containers import complaint
 from gangd.agent.launcher import Launcher
 from gangd.agent.runs import CANNOT_RUN, KILLED, LOST, STOPPED, Launch, Outcome, RunKey
 from gangd.agent.store import RunFolder, RunStore
@@ -193,6 +193,6 @@ def _outcome_of(folder: RunFolder, ran_out_of_memory: bool) -> Outcome:
         return LOST
     if code and ran_out_of_memory:
         return Outcome(code, "out of memory")
-    if code == CANNOT_START and facts and facts.image:
-        return Outcome(code, "cannot start", folder.last_output_line())
+    if facts and facts.image and (detail := complaint(code, folder.last_output_lines())):
+        return Outcome(code, "cannot start", detail)
     return Outcome(code)

@@ -113,11 +113,11 @@ class RunFolder:
         except OSError:
             return offset, b""
 
-    def last_output_line(self) -> str:
+    def last_output_lines(self) -> list[str]:
         with suppress(OSError):
-            _, tail = self.read_output(max(0, self.output.stat().st_size - 500), 500)
-            return tail.decode(errors="replace").strip().rpartition("\n")[2]
-        return ""
+            _, tail = self.read_output(max(0, self.output.stat().st_size - 1000), 1000)
+            return tail.decode(errors="replace").splitlines()
+        return []
 
     def cap_output(self, cap_bytes: int) -> None:
         """Punch a hole where the oldest output was: offsets stay true, and the task writes on."""
