@@ -83,6 +83,11 @@ def test_it_exits_with_the_first_failed_ranks_code_and_the_rest_are_stopped(up, 
     assert not is_alive(int(*written(pid)))
 
 
+def test_a_script_that_picks_another_ranks_gpu_is_told_what_to_do(up):
+    script = "echo CUDA error: invalid device ordinal; exit 1"
+    assert "LOCAL_RANK=0" in up.gangd("run", "--gpu=1", "sh", "-c", script, check=False).stderr
+
+
 def test_a_job_over_its_time_limit_is_stopped_and_exits_124(up):
     done = up.gangd("run", "-t", "0.3", "sleep", "100", check=False)
     assert done.returncode == 124

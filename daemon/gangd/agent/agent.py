@@ -61,6 +61,10 @@ class Agent:
     async def run(self) -> None:
         await first_of(self._keep_joined(), self._beat(), self._converge(), self._report())
 
+    @property
+    def has_joined(self) -> bool:
+        return self._joined is not None
+
     def rejoin_as(self, node: NodeJoined, host: Host) -> None:
         self._node, self._host, self._joined = node, host, None
         self._client.changed.fire()

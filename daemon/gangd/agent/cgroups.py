@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -71,12 +72,15 @@ class Cgroups:
         return False
 
     async def remove(self, run: str) -> None:
-        """A process leaves its cgroup a moment after it has closed its files."""
+        """Kills what is still in it. A process leaves a moment after it has closed its files."""
         for pause_s in _REMOVAL_PAUSES_S:
             try:
                 self._path(run).rmdir()
+                return
             except OSError as error:
-                if error.errno == errno.EBUSY:
-                    await asyncio.sleep(pause_s)
-                    continue
-            return
+                if error.errno != errno.EBUSY:
+                    return
+            for pid in self.pids(run):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            await asyncio.sleep(pause_s)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import resource
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ from gangd_schemas.errors import GangdError
 from gangd_schemas.events import NodeJoined, Taint
 from gangd_schemas.names import NODE_PREFIX
 from gangd_schemas.quantities import Quantity
+
+_JOIN_PATIENCE_S = 10
 
 log = logging.getLogger("gangd")
 
@@ -94,6 +97,14 @@ def _launcher_for(data: Path, settings: AgentSettings) -> Launcher:
     return LocalLauncher(_accounts(settings.run_as, personal=settings.is_child))
 
 
+def _warn_if_alone(agent: Agent, client: Client) -> None:
+    if client.connected and not agent.has_joined:
+        cause = f"no daemon is online under the prefix {client.topics.prefix!r}"
+        if client.status.online:
+            cause = f"check that the broker's ACL lets this login send as {client.sender}"
+        log.warning("not joined yet: %s", cause)
+
+
 async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None:
     async def vet(address: Address) -> None:
         if not broker.insecure and await admits_anonymous(broker, address):
@@ -109,6 +120,9 @@ async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None
     root = data.resolve() / f"agent-{settings.name}"
     with locked(root, "agent"):
         store, launcher = RunStore(root), _launcher_for(data, settings)
+        # Each running task takes a descriptor. The forker, and so tasks, keep the usual limit.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         node, host = await _survey(settings, broker, launcher, store.instance())
         runner = ProcessRunner(store, launcher, settings.grace_s, settings.output_cap_bytes)
         agent = Agent(client, runner, node, host)
@@ -137,6 +151,7 @@ async def run_agent(data: Path, broker: Broker, settings: AgentSettings) -> None
         if settings.is_child:
             print(READY, flush=True)
             jobs.append(parent_gone())
+        asyncio.get_running_loop().call_later(_JOIN_PATIENCE_S, _warn_if_alone, agent, client)
         async with client:
             await first_of(*jobs)
 

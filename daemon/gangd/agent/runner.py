@@ -19,6 +19,8 @@ _DRAIN_S = 0.25
 _POLL_S = 0.05
 _PRUNE_EVERY_S = 600
 _LAUNCH_CODES = {"no such command": 127, "no such folder": CANNOT_RUN, "not executable": CANNOT_RUN}
+# The wrapper runs as the task does, so what it says may be anything.
+_EXIT_CODES = {str(code): code for code in range(256)}
 _SHUTDOWN_CODES = (129, KILLED, STOPPED)
 
 
@@ -42,9 +44,10 @@ class _Watch:
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
-            while os.read(self._fifo, 64):
+            if os.read(self._fifo, 4096):
                 self.has_exited = True
-            self.close()
+            else:
+                self.close()
         self.changed.fire()
 
     def close(self) -> None:
@@ -185,10 +188,10 @@ def _outcome_of(folder: RunFolder, ran_out_of_memory: bool) -> Outcome:
     said, facts = folder.said(), folder.facts()
     if (error := said.get("error", "")) in _LAUNCH_CODES and facts:
         subject = facts.cwd if error == "no such folder" else facts.program
-        return Outcome(_LAUNCH_CODES[error], cast(LaunchError, error), (subject or "")[:1000])
+        return Outcome(_LAUNCH_CODES[error], cast(LaunchError, error), subject)
     if error == "cannot start":
         return Outcome(CANNOT_RUN, "cannot start", said.get("detail", "")[:1000])
-    code = int(said["exit"]) if said.get("exit", "").isdecimal() else KILLED
+    code = _EXIT_CODES.get(said.get("exit", ""), KILLED)
     if code in _SHUTDOWN_CODES and not folder.is_from_this_boot:
         return LOST
     if code and ran_out_of_memory:

@@ -20,6 +20,7 @@ OUTPUT_CAP_BYTES = 256 * 2**20
 ENDED_KEPT_S = 14 * 86_400
 ENDED_KEPT_BYTES = 10 * 2**30
 ENDED_KEPT_RUNS = 100_000
+_LONGEST_FILE_BYTES = 2**16
 
 
 @cache
@@ -62,13 +63,13 @@ class RunFolder:
         return self.path / "hosts"
 
     def _read(self, name: str) -> bytes:
-        with suppress(FileNotFoundError):
-            return (self.path / name).read_bytes()
+        with suppress(FileNotFoundError), (self.path / name).open("rb", buffering=0) as file:
+            return file.read(_LONGEST_FILE_BYTES)
         return b""
 
     def prepare(self, launch: Launch) -> None:
         program = launch.command[0] if launch.command else ""
-        facts = Facts(launch.owner, program, launch.cwd, launch.image)
+        facts = Facts(launch.owner, program[:1000], launch.cwd and launch.cwd[:1000], launch.image)
         (self.path / "facts.json").write_bytes(msgspec.json.encode(facts))
         os.mkfifo(self.alive, 0o600)
 

@@ -42,7 +42,7 @@ def _show(finding: Finding) -> None:
 @json_option
 @with_place
 def doctor(place: Place, as_json: bool) -> None:
-    """Check the broker, credentials, ACL, disk and log, and say what to mend.
+    """Check the broker, ACL, disk and log, and say what to mend.
 
     It exits with 1 on a problem, and with 0 if there are only warnings.
     """

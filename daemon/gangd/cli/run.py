@@ -33,7 +33,7 @@ from gangd_schemas.events import (
     Topology,
 )
 from gangd_schemas.queries import NodesRead
-from gangd_schemas.records import Condition, JobEvicted, Phase, Reason
+from gangd_schemas.records import Condition, JobEvicted, JobRequeued, Phase, Reason
 from gangd_schemas.views import NodeView
 
 _TIMED_OUT, _INTERRUPTED = 124, 130
@@ -164,10 +164,25 @@ def _tell(record: Record) -> None:
             notify(f"{record.job} is {record.phase}. {record.message.partition('. ')[2]}".rstrip())
         case JobEvicted() if record.claimant:
             notify(f"{record.job} was {record.reason.lower()} for {record.claimant}")
+        case JobRequeued() if record.tasks is None:
+            notify(f"{record.job} will run again, after {record.reason}")
         case TaskFinished() if record.error:
             notify(
                 f"{record.task}: {record.error}" + (f": {record.detail}" if record.detail else "")
             )
+
+
+class _GpuAdvice:
+    """For scripts that call `set_device(LOCAL_RANK)`, as they would under torchrun."""
+
+    TEXT = (
+        "each rank sees only its own GPUs, numbered from 0; if the script picks its GPU by "
+        "LOCAL_RANK, start it with torchrun, or pass --env LOCAL_RANK=0"
+    )
+    applies = False
+
+    def read(self, output: bytes) -> None:
+        self.applies |= b"invalid device ordinal" in output
 
 
 async def _run(
@@ -175,7 +190,8 @@ async def _run(
 ) -> int:
     client = Client(broker, timeout_s=PATIENCE_S)
     follower = Follower(client, job.name, labelled=labelled)
-    follower.on_record = _tell
+    follower.on_record, gpu_advice = _tell, _GpuAdvice()
+    follower.on_output = gpu_advice.read
     interrupted = on_termination()
     async with client:
         submitting = asyncio.ensure_future(client.send(job))
@@ -207,7 +223,9 @@ async def _run(
                 client.timeout_s = PATIENCE_S
                 await client.send(cancel)
         if not interrupted.is_set():
-            return _exit_code(follower.condition)
+            if (code := _exit_code(follower.condition)) and gpu_advice.applies:
+                notify(gpu_advice.TEXT)
+            return code
         notify(f"cancelled {job.name}; press Ctrl-C again to leave before it has stopped")
         interrupted.clear()
         follower.on_record = lambda record: None
