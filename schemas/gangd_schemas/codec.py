@@ -96,8 +96,7 @@ def peek_id(item: Raw) -> MessageId | None:
 
 def decode_inbound(item: Raw | bytes) -> AnyEvent | AnyQuery:
     """One event or query, checked as far as it can be without the cluster's state."""
-    if len(item) > limits.EVENT_BYTES:
-        raise RefusedError("limit", f"the event is over the limit of {limits.EVENT_BYTES} bytes")
+    check_size(item)
     try:
         message: AnyEvent | AnyQuery = _decode_inbound(item)
     except msgspec.ValidationError as error:
@@ -106,6 +105,11 @@ def decode_inbound(item: Raw | bytes) -> AnyEvent | AnyQuery:
         raise _malformed(error) from None
     check_inbound(message)
     return message
+
+
+def check_size(item: Raw | bytes) -> None:
+    if len(item) > limits.EVENT_BYTES:
+        raise RefusedError("limit", f"the event is over the limit of {limits.EVENT_BYTES} bytes")
 
 
 def check_inbound(message: Event | Query) -> None:

@@ -13,6 +13,8 @@ type_info = cache(inspect.type_info)
 
 _JSON_NAMES = {type(None): "null", dict: "object", list: "array"}
 _ANY_KEY = "[...]"
+_UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)
+_PLACED = re.compile(r"(.*) - at (?:`key` in )?`\$([\w.\[\]]{0,500})`", re.DOTALL | re.ASCII)
 
 
 class _Spot(NamedTuple):
@@ -22,10 +24,9 @@ class _Spot(NamedTuple):
 
 
 def explain(error: msgspec.ValidationError, document: Any, schema: Any) -> RefusedError:
-    parts = re.fullmatch(r"(.*?)(?: - at (?:`key` in )?`\$([\w.\[\]]*)`)?", str(error), re.DOTALL)
-    problem, where = parts.groups("") if parts else (str(error), "")
+    problem, where = _split(str(error), document)
     path, value, info = _follow(where, problem, _Spot("", document, type_info(schema)))
-    if field := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+    if field := _UNKNOWN_FIELD.fullmatch(problem):
         name = field[1] if re.fullmatch(r"[!-~]{1,80}", field[1]) else quoted(field[1])
         known = [own.encode_name for own in getattr(info, "fields", ())]
         return invalid(_join(path, name), f"unknown field{suggestion(field[1], known)}")
@@ -37,6 +38,15 @@ def explain(error: msgspec.ValidationError, document: Any, schema: Any) -> Refus
     if isinstance(value, int | float | str) and "env" not in path.split("."):
         problem += f" ({quoted(value)} was given)"
     return invalid(path, problem)
+
+
+def _split(message: str, document: Any) -> tuple[str, str]:
+    """The problem and its place. An unknown field's name may itself look like a place."""
+    field = _UNKNOWN_FIELD.fullmatch(message)
+    if field and isinstance(document, dict) and field[1] in document:
+        return message, ""
+    placed = _PLACED.fullmatch(message)
+    return (placed[1], placed[2]) if placed else (message, "")
 
 
 def _join(path: str, name: str) -> str:

@@ -77,6 +77,7 @@ REFUSED = {
     "event 3: tasks[0].requests.gpu: 'half' is not a quantity": CLEAN.replace("0.5", "half"),
     "event 2: wieght: unknown field; did you mean 'weight'?": CLEAN.replace("weight", "wieght"),
     "'jobs.read' is a query, not an event": "type: jobs.read",
+    "the event is over the limit": CLEAN.replace("train.py", "x" * 2**21),
     "is a scenario": sample("scenario.yaml"),
     "is a scheduler config": sample("config.yaml"),
 }

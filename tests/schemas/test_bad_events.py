@@ -137,6 +137,13 @@ def test_a_field_of_a_task_is_not_suggested_for_the_job():
     assert refusal(decode, job(replicas=2))[1] == "replicas: unknown field"
 
 
+@pytest.mark.parametrize("place", [".tasks[0]", f"[{'9' * 5000}]"], ids=["field", "huge index"])
+def test_a_field_whose_name_looks_like_a_place_is_just_unknown(place):
+    fields = {f"x - at `${place}": 1}
+    assert refusal(decode, job(**fields))[1].startswith("'x - at `$")
+    assert refusal(decode, job(fields))[1].startswith("tasks[0].'x - at `$")
+
+
 def test_a_refusal_does_not_repeat_an_environment_value():
     message = refusal(decode, job({"env": {"PIN": 123456}}))[1]
     assert message == "tasks[0].env.PIN: expected str, got int"

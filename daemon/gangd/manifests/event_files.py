@@ -8,7 +8,7 @@ from typing import Any
 from gangd.manifests.conform import convert, plain, respell
 from gangd.manifests.documents import located, members, read_documents
 from gangd.manifests.volcano import Volcano
-from gangd_schemas.codec import EVENT_TYPES, check_inbound, unknown_type
+from gangd_schemas.codec import EVENT_TYPES, check_inbound, check_size, encode, unknown_type
 from gangd_schemas.errors import GangdError, quoted
 from gangd_schemas.events import Event, JobSubmitted, QueueConfigured
 
@@ -83,6 +83,7 @@ def event_from(item: Any) -> Event:
             raise unknown_type(kind, EVENT_TYPES)
     event: Event = convert(item, EVENT_TYPES[kind])
     check_inbound(event)
+    check_size(encode(event))
     return event
 
 
