@@ -19,7 +19,9 @@ class Workload:
         self.until_revision -= tasks
         if self.until_revision > 0:
             return
-        common = sorted(self.seen.items(), key=lambda entry: -entry[1])[:_SHAPES_KEPT]
+        common = sorted(self.seen.items(), key=lambda entry: -entry[1] * entry[0].devices)[
+            :_SHAPES_KEPT
+        ]
         total = sum(count for _, count in common)
         self.typical = tuple(common[:_TYPICAL_SHAPES])
         self.until_revision = total // 16

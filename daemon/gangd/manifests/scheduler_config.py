@@ -69,6 +69,17 @@ def read_policy(path: Path | None, notify: Notify) -> Policy:
         return policy_from(_find_conf(documents), lambda text: notify(f"{path}: {text}"))
 
 
+def document_of(config: Config) -> dict[str, Any]:
+    """A config as a user would write it."""
+    plugins = [
+        {"name": plugin.name}
+        | ({"arguments": plugin.arguments} if plugin.arguments else {})
+        | {name: False for name, hooks in _SWITCHES.items() if set(hooks) <= set(plugin.disabled)}
+        for plugin in config.plugins
+    ]
+    return {"actions": list(config.actions), "tiers": [{"plugins": plugins}]}
+
+
 def _find_conf(documents: list[Any]) -> Any:
     """An installer's manifest holds other ConfigMaps too, so files are told apart by name."""
     confs, files = [], []

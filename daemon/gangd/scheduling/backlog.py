@@ -9,6 +9,7 @@ from gangd.cluster.job import PENDING, Group, Job
 from gangd.cluster.lifecycle import out_of_line
 from gangd.scheduling.need import Need, Part
 from gangd.scheduling.policy import Policy
+from gangd.scheduling.sleepers import Sleepers
 from gangd_schemas.records import Phase, Reason
 
 
@@ -35,6 +36,7 @@ class Backlog:
         self._policy = policy
         self.cohorts: dict[Hashable, Cohort] = {}
         self.cohort_of: dict[Job, Cohort] = {}
+        self.sleepers = Sleepers()
 
     def free_groups(self, job: Job) -> list[Group]:
         """In the order of the need's parts."""
@@ -46,9 +48,10 @@ class Backlog:
     def update(self, job: Job) -> None:
         if cohort := self.cohort_of.pop(job, None):
             cohort.jobs.remove(job)
+            self.sleepers.wake(cohort)
         self._enter(job)
         if cohort and not cohort.jobs:
-            del self.cohorts[cohort.key]
+            del self.cohorts[cohort.key], self.sleepers.awake[cohort]
 
     def _enter(self, job: Job) -> None:
         if job.ended_ms is not None or not job.counts[PENDING] or out_of_line(job):
@@ -72,3 +75,4 @@ class Backlog:
         else:
             cohort.jobs.append(job)
         self.cohort_of[job] = cohort
+        self.sleepers.wake(cohort)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gangd.cluster.conditions import Verdict
 from gangd.cluster.job import Bind, Job, Task
 from gangd.cluster.queue import Queue
+from gangd.cluster.shape import add
 from gangd.scheduling.admission import refusal_by_settings
 from gangd.scheduling.backlog import Cohort
 from gangd.scheduling.fitting import Fitting
@@ -62,7 +63,10 @@ class Cycle:
         self, among: Iterable[Cohort] | None = None, first: Callable[[Job], Key] | None = None
     ) -> Iterator[Job]:
         """The admitted jobs that want room, best first. `first` sorts ahead of all plugins."""
-        return iter(Line(self, self.admitted() if among is None else among, first))
+        if among is None:
+            sleepers = self.backlog.sleepers
+            among = self.admitted(sleepers.awake) + sleepers.first_in_line(self)
+        return iter(Line(self, among, first))
 
     def statement(self, job: Job) -> Statement:
         return Statement(self, job)
@@ -81,8 +85,17 @@ class Cycle:
         if time_ms is not None and time_ms > self.now_ms:
             self.wake_ms = min(time_ms, self.wake_ms or time_ms)
 
-    def admitted(self) -> list[Cohort]:
-        return [c for c in self.backlog.cohorts.values() if self.refusal(c.jobs[0]) is None]
+    def admitted(self, among: Iterable[Cohort] | None = None) -> list[Cohort]:
+        cohorts = self.backlog.cohorts.values() if among is None else among
+        return [cohort for cohort in cohorts if self.refusal(cohort.jobs[0]) is None]
+
+    def demand(self) -> dict[Queue, Amounts]:
+        """What the admitted jobs of each queue wait for."""
+        sleepers = self.backlog.sleepers
+        waiting = {queue: dict(amounts) for queue, amounts in sleepers.demand.items()}
+        for cohort in self.admitted(sleepers.awake):
+            add(waiting.setdefault(cohort.queue, {}), cohort.need.wanted.items(), len(cohort.jobs))
+        return waiting
 
     def refusal(self, job: Job) -> Verdict | None:
         """Why a job in the backlog is not admitted, if it is not."""

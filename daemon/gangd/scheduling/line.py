@@ -54,11 +54,10 @@ class Line:
                 del self._heaps[queue]
 
     def _entry(self, cohort: Cohort) -> _Entry:
-        job, policy = cohort.jobs[0], self._cycle.policy
-        across = [plugin.urgency_key(job) for plugin in policy.urgency_key]
+        job = cohort.jobs[0]
+        across, within = self._cycle.policy.rank(job)
         if self._first:
             across.insert(0, self._first(job))
-        within = [plugin.job_key(job) for plugin in policy.job_key]
         self._listed.add(cohort)
         return across, within, (cohort.is_surplus, job.seq), self._cycle.journal.decisions, cohort
 

@@ -109,6 +109,9 @@ class Plugin:
     plugin ranks twins oldest first, judges them alike and need not hear of each: then one try
     stands for them all."""
 
+    is_steady: ClassVar[bool] = False
+    """Set this if a waiting job's keys, its admission and whether it may have a hold change only
+    when the job, a node or a queue does. Then cycles can skip jobs that surely cannot start."""
     usage_half_life_ms = 0
     """Set this to have the cluster keep decayed usage."""
 

@@ -7,11 +7,12 @@ from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING, Any
 
-from gangd.scheduling.plugin import Arguments, Plugin
+from gangd.scheduling.plugin import Arguments, Key, Plugin
 from gangd_schemas.config import Config, PluginConfig
 from gangd_schemas.errors import GangdError, quoted, suggestion
 
 if TYPE_CHECKING:
+    from gangd.cluster.job import Job
     from gangd.scheduling.cycle import Cycle
 
 Action = Callable[["Cycle"], None]
@@ -81,6 +82,16 @@ class Policy:
             for hook in (*_PER_JOB_HOOKS, "hold", "job_tried")
             for plugin in self._having(hook)
         ) and all(action.__module__.startswith("gangd.") for action in self.actions.values())
+        self.lets_jobs_sleep = set(self.actions) <= set(DEFAULT_CONFIG.actions) and all(
+            plugin.is_steady
+            for hook in ("urgency_key", "job_key", "admit", "hold", "job_tried")
+            for plugin in self._having(hook)
+        )
+
+    def rank(self, job: Job) -> tuple[list[Key], list[Key]]:
+        """Across queues, and within its own."""
+        across = [plugin.urgency_key(job) for plugin in self.urgency_key]
+        return across, [plugin.job_key(job) for plugin in self.job_key]
 
     def _build(self, entry: PluginConfig) -> Plugin:
         kind, arguments = _load("plugin", entry.name), Arguments(entry.arguments)

@@ -21,7 +21,8 @@ def report_conditions(cycle: Cycle, changed: Iterable[Job]) -> list[Job]:
     unsettled = cycle.is_full or cycle.commits > 0
     reasons: dict[Cohort, tuple[Phase, Reason]] = {}
     jobs = dict.fromkeys(changed)
-    for cohort in backlog.cohorts.values():
+    sleepers = backlog.sleepers
+    for cohort in (*sleepers.awake, *sleepers.untold):
         if not (cohort.is_surplus or cycle.is_full):
             refusal = cycle.refusal(cohort.jobs[0])
             found = refusal[:2] if refusal else (Phase.INQUEUE, reason_for(cycle, cohort))
@@ -30,6 +31,8 @@ def report_conditions(cycle: Cycle, changed: Iterable[Job]) -> list[Job]:
                 if cohort.reported != found:
                     cohort.reported = found
                     jobs.update(dict.fromkeys(cohort.jobs))
+    if not cycle.is_full:
+        sleepers.untold = {}
     postponed = []
     verdicts: dict[Cohort, Verdict] = {}
     for job in sorted(jobs, key=lambda job: job.seq):

@@ -227,9 +227,7 @@ class Reservations:
         if self._room and not any(level.capability for level in job.queue.path):
             return
         cohort = cycle.backlog.cohort_of[job]
-        if cohort.is_surplus or not job.can_bind or cohort in cycle.held_back:
-            return
-        if not any(plugin.hold(job) for plugin in cycle.policy.hold) or not self._can_fit(job):
+        if cohort in cycle.held_back or not self.could_serve(job):
             return
         need = cohort.need
         if (excess := over_capability(job.queue, need.least)) and excess.queue:
@@ -244,9 +242,14 @@ class Reservations:
         if job.first_in_line_ms is None:
             cycle.journal.decide(JobFirstInLine(job.name))
 
-    def _can_fit(self, job: Job) -> bool:
+    def could_serve(self, job: Job) -> bool:
+        """Whether a plugin would grant it a reservation, and waiting could bring it the room."""
         cycle = self._cycle
         cohort = cycle.backlog.cohort_of[job]
+        if cohort.is_surplus or not job.can_bind:
+            return False
+        if not any(plugin.hold(job) for plugin in cycle.policy.hold):
+            return False
         version = cycle.cluster.layout_version
         if cohort.reservable[0] != version or cohort.need.is_social:
             fits = Fitting(cycle.policy, job, cohort.need, cycle.snapshot.usable).fits()

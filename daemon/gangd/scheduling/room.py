@@ -1,20 +1,26 @@
 """Free room, node by node and GPU by GPU: as it is, or as it would be."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gangd.cluster.job import Bind
 from gangd.cluster.shape import Shape
-from gangd.scheduling.layout import SLOTS, WHOLE_GPUS, Floats, Index, Ints, Layout, Request
+from gangd.scheduling.layout import SLOTS, WHOLE_GPUS, Floats, Index, Ints, Layout, Mask, Request
 from gangd_schemas.quantities import UNIT
 
 _MOST_CACHED_CELLS = 2_000_000
 _LONGEST_JOURNAL = 100_000
 
 A = TypeVar("A", bound=NDArray[np.generic])
+
+
+class Lack(NamedTuple):
+    column: int
+    amount: int
+    on_one_node: bool
 
 
 class Nodes:
@@ -58,6 +64,11 @@ class Nodes:
                 total = part if total is None else total + part
                 weight_sum += weights[name]
         return None if total is None else total / weight_sum
+
+    @property
+    def is_empty(self) -> Mask:
+        empty: Mask = self._free[SLOTS] == self.layout.capacity[SLOTS, self.index]
+        return empty
 
     @property
     def whole_gpus(self) -> Ints:
@@ -133,19 +144,25 @@ class Room:
         """The cache's own array: read it, and don't keep it."""
         return self._copies.get(request)
 
-    def surely_lacks(self, demand: Iterable[tuple[Request, int]]) -> bool:
-        """A test that needs no pass over the nodes for each shape."""
+    def summary(self) -> tuple[list[float], list[int]]:
+        """For each column, no less than its total, and the most on one node."""
         if self._summary[0] != self.version:
             totals = np.maximum(self.free, 0).sum(axis=1, dtype=np.float64) * (1 + 1e-9)
             self._summary = (self.version, totals.tolist(), self.free.max(1, initial=0).tolist())
-        _, totals, largest = self._summary
+        return self._summary[1:]
+
+    def surely_lacks(self, demand: Iterable[tuple[Request, int]]) -> Lack | None:
+        """A test that needs no pass over the nodes for each shape."""
+        totals, largest = self.summary()
         wanted: dict[int, int] = {}
         for request, count in demand:
             for column, amount in request.takes:
                 wanted[column] = wanted.get(column, 0) + amount * count
-                if amount > largest[column] or wanted[column] > totals[column]:
-                    return True
-        return False
+                if wanted[column] > totals[column]:
+                    return Lack(column, wanted[column], on_one_node=False)
+                if amount > largest[column]:
+                    return Lack(column, amount, on_one_node=True)
+        return None
 
     def touch(self, row: int) -> None:
         if len(self._journal) >= _LONGEST_JOURNAL:

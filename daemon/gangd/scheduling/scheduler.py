@@ -84,6 +84,8 @@ class Scheduler:
             settle_promises(cycle)
             self.review(now_ms)
         if self.backlog.cohorts:
+            if self.policy.lets_jobs_sleep:
+                self.backlog.sleepers.sort_out(cycle)
             for cycle.action, action in self.policy.actions.items():
                 action(cycle)
                 cycle.actions_run.append(cycle.action)

@@ -70,7 +70,7 @@ class Guarantees:
 class SharingPlugin(Plugin, ABC):
     """Queues go by priority, then by allocated over deserved. An idle guarantee stays free."""
 
-    treats_twins_alike = True
+    treats_twins_alike = is_steady = True
 
     def __init__(self, arguments: Arguments) -> None:
         self._layout: tuple[Cluster, int] | None = None

@@ -45,6 +45,8 @@ class Statement:
         cycle, job, cohort = self._cycle, self._job, self._cohort
         if not job.can_bind or cycle.known_not_to_fit(cohort):
             return False
+        if over_capability(job.queue, cohort.need.least):
+            return False
         room = cycle.snapshot.idle
         if cycle.reservations.may_apply:
             # Working a reservation out is dear, and is only worth it for a job that fits.

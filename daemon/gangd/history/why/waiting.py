@@ -139,9 +139,7 @@ def _place(cycle: Cycle, job: Job) -> Iterator[str]:
     policy, cohorts = cycle.policy, cycle.admitted()
 
     def rank(other: Job) -> Key:
-        across = [plugin.urgency_key(other) for plugin in policy.urgency_key]
-        within = [plugin.job_key(other) for plugin in policy.job_key]
-        return across, within, other.has_minimum, other.seq
+        return policy.rank(other), other.has_minimum, other.seq
 
     line = sorted((j for c in cohorts if c.queue is job.queue for j in c.jobs), key=rank)
     ahead = [other.name for other in line[: line.index(job)]]

@@ -16,7 +16,11 @@ def backfill(cycle: Cycle) -> None:
 
 
 def _asking_nothing(cycle: Cycle) -> list[Cohort]:
-    return [cohort for cohort in cycle.admitted() if cohort.need.asks_nothing]
+    return [
+        cohort
+        for cohort in cycle.admitted(cycle.backlog.sleepers.awake)
+        if cohort.need.asks_nothing
+    ]
 
 
 def _time_limit(job: Job) -> float:

@@ -6,7 +6,7 @@ from gangd_schemas.records import Phase
 def enqueue(cycle: Cycle) -> None:
     """Admit each job whose queue is open, whose limits allow it, and which could ever fit."""
     tried = []
-    for cohort in cycle.backlog.cohorts.values():
+    for cohort in cycle.backlog.sleepers.awake:
         job = cohort.jobs[0]
         if not cohort.is_surplus:
             refused = cycle.refusal(job) is not None

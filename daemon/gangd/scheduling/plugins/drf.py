@@ -7,7 +7,7 @@ from gangd.scheduling.shares import dominant_share
 class Drf(Plugin):
     """The lowest dominant share first (Ghodsi et al., NSDI 2011)."""
 
-    treats_twins_alike = True
+    treats_twins_alike = is_steady = True
 
     def job_key(self, job: Job) -> Key:
         if not job.has_minimum:

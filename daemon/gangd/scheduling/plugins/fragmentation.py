@@ -7,13 +7,16 @@ device where that worth falls least.
 import numpy as np
 
 from gangd.cluster.shape import Shape
-from gangd.scheduling.layout import WHOLE_GPUS, Floats, Ints, Layout
+from gangd.scheduling.layout import WHOLE_GPUS, Floats, Ints, Layout, Mask
 from gangd.scheduling.plugin import Arguments, Plugin
 from gangd.scheduling.room import Nodes
 from gangd_schemas.quantities import GPU, UNIT
 
 _POINTS_PER_THOUSANDTH = 2.0
 _STARVED_COUNTS_FOR = 0.5
+# The largest nodes, if they are this rare, are opened last: a whole-node task may need just them.
+_RARE_SHARE = 0.1
+_OPENING_A_RARE_NODE_LOSES = 2 * UNIT
 _FEEDS = ("cpu", "memory")
 
 
@@ -37,16 +40,26 @@ class _Typical:
             for name, needs in self.needs.items()
             if needs.any()
         }
-        anywhere = np.ones(len(layout), dtype=bool)
-        masks = [layout.request(shape).allowed for shape, _ in ordered]
-        allowed = np.column_stack([anywhere if mask is None else mask for mask in masks])
+        empty = Nodes(layout, slice(None), layout.capacity, layout.gpu_capacity)
+        allowed = np.column_stack([empty.copies(layout.request(s)) > 0 for s, _ in ordered])
         # A shape that may use few of the GPUs cares all the more for each of them.
         devices = layout.capacity[WHOLE_GPUS]
         open_to_it = devices @ allowed
         scarcity = devices.sum() / np.maximum(open_to_it, 1) * (open_to_it > 0)
         weights = np.rint(counts / counts.sum() * scarcity * 2**20).astype(np.int64)
         self.weights: Ints = allowed * weights
+        self.is_rare = _rare_nodes(layout)
         self.total_weight = max(1, int(weights.sum()))
+
+
+def _rare_nodes(layout: Layout) -> Mask:
+    devices = layout.capacity[WHOLE_GPUS]
+    feeds = [layout.capacity[layout.columns[name]] for name in _FEEDS if name in layout.columns]
+    _, kind = np.unique(-np.column_stack([devices, *feeds]), axis=0, return_inverse=True)
+    kind = kind.ravel()
+    in_nodes_as_large = np.bincount(kind, devices).cumsum()[kind]
+    rare: Mask = in_nodes_as_large <= _RARE_SHARE * devices.sum()
+    return rare
 
 
 class _Outlook:
@@ -105,7 +118,9 @@ class Fragmentation(Plugin):
         else:
             pieces[:, -1] -= shape.gpu
             usable = then.usable(pieces).sum(axis=1)
-        return (then.worth(usable, idle - shape.gpu) - before) * self._points
+        lost = before - then.worth(usable, idle - shape.gpu) - shape.gpu
+        lost += _OPENING_A_RARE_NODE_LOSES * (typical.is_rare[nodes.index] & nodes.is_empty)
+        return -lost * self._points
 
     def pick_gpu(self, shape: Shape, node: Nodes) -> int | None:
         free = node.gpus[0].tolist()

@@ -5,7 +5,7 @@ from gangd.scheduling.plugin import Arguments, Key, Plugin
 class Priority(Plugin):
     """Higher priority first. From `urgent_from` up, that holds across queues too."""
 
-    treats_twins_alike = True
+    treats_twins_alike = is_steady = True
 
     def __init__(self, arguments: Arguments) -> None:
         self._urgent_from: int | None = arguments.get("urgent_from", int, None)

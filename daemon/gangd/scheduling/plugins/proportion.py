@@ -32,9 +32,7 @@ class Proportion(SharingPlugin):
 
     def work_out_shares(self) -> dict[Queue, Amounts]:
         cluster = self.cycle.cluster
-        waiting: dict[Queue, Amounts] = {}
-        for cohort in self.cycle.admitted():
-            add(waiting.setdefault(cohort.queue, {}), cohort.need.wanted.items(), len(cohort.jobs))
+        waiting = self.cycle.demand()
         for bind in cluster.releasing:
             # An evicted surplus task is not in the backlog yet, but will be.
             if bind.job.started_ms is not None and bind.job.ended_ms is None:

@@ -6,7 +6,7 @@ from gangd.scheduling.plugin import Arguments, Hold, Plugin
 class Reservation(Plugin):
     """The first blocked job gets room reserved: at once if dated, and otherwise after a wait."""
 
-    treats_twins_alike = True
+    treats_twins_alike = is_steady = True
 
     def __init__(self, arguments: Arguments) -> None:
         self._after_ms = arguments.duration_ms("after", "30m")
