@@ -13,6 +13,7 @@ from gangd.cluster.validation import forbidden
 from gangd.mqtt.link import UNREADABLE, Link, LinkDownError, Outgoing
 from gangd.scheduling.policy import Policy
 from gangd.server.claim import PrefixClaim
+from gangd.server.explainer import Explainer
 from gangd.server.inbox import Inbox
 from gangd.server.intake import Intake, Item, decode_waiting, paced, packed, refusal_of, refuse_all
 from gangd.server.leases import Leases
@@ -28,7 +29,16 @@ from gangd_schemas.codec import encode
 from gangd_schemas.errors import RefusedError, quoted
 from gangd_schemas.events import Event, NodeJoined
 from gangd_schemas.names import ADMIN, NODE_PREFIX, is_sender
-from gangd_schemas.queries import Claim, Heartbeat, LogsRead, LogsSent, Query, Reply, Status
+from gangd_schemas.queries import (
+    Claim,
+    Heartbeat,
+    LogsRead,
+    LogsSent,
+    Query,
+    Reply,
+    Status,
+    WhyRead,
+)
 from gangd_schemas.topics import Topics, last_level
 
 _PROBE_EVERY_S = 0.25
@@ -57,6 +67,7 @@ class Daemon:
         self._teller = NodeTeller(link, topics)
         self._queries = Queries(ledger)
         self._relay = LogRelay(link, topics)
+        self._explainer = Explainer(ledger.writer, self._reply)
         self._outbox = Outbox(link, ledger, topics)
         self._wake = Signal()
         self._link_changed = Signal()
@@ -100,6 +111,9 @@ class Daemon:
     def on_message(self, topic: str, payload: bytes, retained: bool) -> None:
         if topic == self._topics.status:
             self._on_status(payload)
+        elif topic.startswith(self._topics.out("condition", "")):
+            if retained:
+                self._outbox.note_retained(last_level(topic))
         elif retained:
             return
         elif topic == self._topics.claim:
@@ -311,6 +325,8 @@ class Daemon:
                 raise forbidden(f"{sender} may not renew the lease of {quoted(query.name)}")
             case LogsRead():
                 self._relay.ask(self.ledger.cluster, sender, query)
+            case WhyRead():
+                self._explainer.ask(sender, query, self.ledger.committed_seq, now_ms)
             case LogsSent():
                 self._relay.pass_back(sender, query)
             case _:
