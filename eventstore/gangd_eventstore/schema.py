@@ -85,7 +85,7 @@ def new_epoch() -> str:
     return secrets.token_hex(8)
 
 
-def check_header(path: Path) -> None:
+def check_header(path: Path, steps: Sequence[str] = MIGRATIONS) -> None:
     """Reads bytes and not SQL, because even a read-only connection leaves files behind."""
     try:
         with path.open("rb") as file:
@@ -99,7 +99,7 @@ def check_header(path: Path) -> None:
         or int.from_bytes(header[68:72]) != APPLICATION_ID
     ):
         raise DamagedLogError(path, "it does not start as a gangd log does")
-    refuse_newer(path, int.from_bytes(header[60:64]))
+    refuse_newer(path, int.from_bytes(header[60:64]), steps)
 
 
 def refuse_newer(path: Path, found: int, steps: Sequence[str] = MIGRATIONS) -> None:
@@ -117,7 +117,7 @@ def prepare(folder: Path, steps: Sequence[str] = MIGRATIONS) -> None:
         if path.with_name(f"{LOG_FILE}-wal").exists():
             raise DamagedLogError(path, "it is missing, but its write-ahead file is there")
         _create(path, steps)
-    check_header(path)
+    check_header(path, steps)
     with explained(path), closing(sqlite3.connect(path, isolation_level=None)) as connection:
         _migrate(path, connection, steps)
         # A backup is marked, so that whichever way it is put back, it starts a new epoch.

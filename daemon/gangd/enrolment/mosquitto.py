@@ -67,6 +67,7 @@ def _rights(login: str, topics: Topics) -> list[tuple[str, str]]:
     if login == DAEMON_LOGIN:
         sent = (topics.reply("+"), topics.all_out, topics.node("+"), topics.node_logs("+"))
         shared = [("readwrite", topics.status), ("readwrite", topics.claim)]
+        shared.append(("read", topics.out("condition", "+")))
         return [("read", topics.inbox("+")), *shared, *(("write", topic) for topic in sent)]
     heard = [topics.status, topics.all_out]
     if login.startswith(NODE_PREFIX):

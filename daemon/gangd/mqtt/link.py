@@ -24,6 +24,7 @@ _MOST_QUEUED = 50_000
 _MOST_QUEUED_BYTES = 128 * 2**20
 _RETRY_S = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 _LOGIN_REFUSED = (4, 5, 134, 135)
+_SUBSCRIBE_TRIES = 5
 
 log = logging.getLogger("gangd")
 _quiet = logging.Logger("mqtt", logging.CRITICAL)
@@ -64,6 +65,9 @@ class Link(Protocol):
 
     async def publish_all(self, messages: Sequence[Outgoing]) -> None:
         """Return once the broker has acknowledged them all, or raise LinkDownError."""
+
+    async def recall(self, topics: str) -> None:
+        """Have the broker send the listener what it retains under a wildcard, once."""
 
 
 def new_client(broker: Broker, address: Address, **options: Any) -> aiomqtt.Client:
@@ -113,6 +117,7 @@ class MqttLink:
         self._vet = vet
         self._queue: asyncio.Queue[tuple[Outgoing, _Waiter | None]] | None = None
         self._waiters: set[_Waiter] = set()
+        self._client: aiomqtt.Client | None = None
         self._queued_bytes = 0
         self._has_connected = False
         self.problem = f"no answer from {broker.addresses[0]}"
@@ -137,8 +142,9 @@ class MqttLink:
     def _note_failure(self, address: Address, error: Exception, *, news: bool) -> None:
         refused = isinstance(error, aiomqtt.MqttError) and is_refused_login(error)
         who = f"the login {self._broker.login}" if self._broker.login else "anonymous clients"
+        cause = "the connection ended" if self._queue else error
         self.problem = f"the broker {address} " + (
-            f"refuses {who}" if refused else f"is out of reach: {error}"
+            f"refuses {who}" if refused else f"is out of reach: {cause}"
         )
         if refused and not self._has_connected:
             raise LoginRefusedError(f"{self.problem}; check the credentials") from None
@@ -158,8 +164,8 @@ class MqttLink:
         client = new_client(self._broker, address, queue_type=Direct, will=last_words, timeout=10)
         client.pending_calls_threshold = 2 * _IN_FLIGHT
         async with client:
-            await client.subscribe([(topic, 1) for topic in topics])
-            self._queue, self._has_connected = asyncio.Queue(), True
+            await _subscribe(client, topics)
+            self._client, self._queue, self._has_connected = client, asyncio.Queue(), True
             tasks = [
                 asyncio.ensure_future(self._send(client, self._queue)) for _ in range(_IN_FLIGHT)
             ]
@@ -190,7 +196,7 @@ class MqttLink:
 
     def _hang_up(self, listener: Listener) -> None:
         if self._queue is not None:
-            self._queue, self._queued_bytes = None, 0
+            self._client, self._queue, self._queued_bytes = None, None, 0
             for waiter in self._waiters:
                 if not waiter.done.done():
                     waiter.done.set_exception(
@@ -217,6 +223,26 @@ class MqttLink:
             await waiter.done
         finally:
             self._waiters.discard(waiter)
+
+    async def recall(self, topics: str) -> None:
+        if (client := self._client) is None:
+            raise LinkDownError(self.problem)
+        try:
+            # At QoS 1 these would fill the broker's queue for this client, and crowd out events.
+            await client.subscribe(topics, qos=0)
+            await client.unsubscribe(topics)
+        except aiomqtt.MqttError as error:
+            raise LinkDownError(str(error)) from None
+
+
+async def _subscribe(client: aiomqtt.Client, topics: Sequence[str]) -> None:
+    """NATS refuses some subscriptions while it elects leaders, and keeps the connection."""
+    for _ in range(_SUBSCRIBE_TRIES):
+        codes: Any = await client.subscribe([(topic, 1) for topic in topics], timeout=30)
+        topics = [topic for topic, code in zip(topics, codes, strict=False) if code.is_failure]
+        if not topics:
+            return
+    raise LinkDownError(f"it refuses a subscription to {topics[0]}")
 
 
 def _is_cancelled() -> bool:

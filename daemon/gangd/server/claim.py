@@ -1,6 +1,7 @@
 """Making sure that one daemon serves a prefix. Of two, the one that has served longer goes on."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ _WAIT_FOR_ECHO_S = 1.0
 _WAIT_FOR_TWIN_S = 1.0
 # By then the broker has sent the will of a daemon that is gone.
 _WAIT_FOR_STRANGER_S = 2.0 * KEEPALIVE_S
+
+log = logging.getLogger("gangd")
 
 
 class PrefixClaim:
@@ -71,6 +74,8 @@ class PrefixClaim:
                 self.send()
                 asked_s = max(waited_s, 0.1 * (self._echoes > echoes))
             await self._heard.wait(_ASK_EVERY_S)
+        if self._echoes == echoes:
+            log.warning("the broker does not echo %s; no lease can run out", self._topics.claim)
         if self._serving_since_s is None:
             self._serving_since_s = loop.time()
 

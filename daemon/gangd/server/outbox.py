@@ -38,6 +38,7 @@ class Outbox:
         self._announced: Status | None = None
         self._announced_s = 0.0
         self._time_s = asyncio.get_running_loop().time
+        self._strays: dict[str, None] = {}
         self._signed_off = False
         self._work = Signal()
 
@@ -61,9 +62,16 @@ class Outbox:
         self._announced = None
         self._work.fire()
 
+    def note_retained(self, job: str) -> None:
+        """A restore, of the log or of the broker, leaves conditions whose jobs are not here."""
+        if job not in self._ledger.cluster.jobs:
+            self._strays[job] = None
+            self._work.fire()
+
     async def run(self) -> None:
         """For one connection: the status, what is unsent, the live conditions, then what comes."""
         await self._announce()
+        await self._link.recall(self._topics.out("condition", "+"))
         sent_before, names = self.cursor, iter(list(self._ledger.cluster.jobs))
         while not self._signed_off:
             if await self._publish_some():
@@ -76,6 +84,11 @@ class Outbox:
                 jobs = filter(None, map(self._ledger.cluster.jobs.get, some))
                 live = [j.condition for j in jobs if j.condition and j.condition.seq <= sent_before]
                 await self._publish(live)
+            elif some := list(islice(self._strays, _BATCH)):
+                for job in some:
+                    del self._strays[job]
+                gone = tuple(job for job in some if job not in self._ledger.cluster.jobs)
+                await self._publish([JobsForgotten(gone)])
             else:
                 await self._work.wait(wait_s)
         await asyncio.Event().wait()

@@ -55,10 +55,10 @@ class Network:
             else:
                 session.inbound.put(session.hear, topic, payload, retained)
 
-    def crash_broker(self):
-        """Its queues, its retained messages and the wills are gone."""
+    def crash_broker(self, saved=()):
+        """Its queues and the wills are gone, and it retains only what it had saved."""
         self.is_up = False
-        self.retained.clear()
+        self.retained = dict(saved)
         for session in list(self.sessions):
             session.will = None
             session.close()
@@ -157,6 +157,13 @@ class SimulatedLink:
         if (session := self._session) and self._process.step():
             self._network.on_publish(self._host, message)
             session.outbound.put(session.arrive, message, acknowledged)
+
+    async def recall(self, topics):
+        if (session := self._session) is None:
+            raise LinkDownError(self.problem)
+        for topic, payload in self._network.retained.items():
+            if _matches(topics, topic):
+                session.inbound.put(session.hear, topic, payload, True)
 
     async def publish_all(self, messages):
         if (session := self._session) is None:

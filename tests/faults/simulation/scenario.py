@@ -163,7 +163,9 @@ class _Scenario:
         network.cut_off.discard(host)
 
     async def _fault_broker_crash(self, seconds):
-        self._world.network.crash_broker()
+        saved = dict(self._world.network.retained) if self._random.random() < 0.5 else {}
+        await asyncio.sleep(2)
+        self._world.network.crash_broker(saved)
         await asyncio.sleep(seconds / 3)
         self._world.network.is_up = True
 
@@ -222,6 +224,8 @@ class _Scenario:
             shown = json.loads(retained.get(topics.out("condition", name), b"{}"))
             if shown.get("seq") != (None if gang.is_forgotten else gang.condition["seq"]):
                 yield f"the retained condition of {name} is {shown}"
+        if strays := {t.rpartition("/")[2] for t in retained if "/out/" in t} - log.gangs.keys():
+            yield f"the broker retains conditions of unknown jobs: {strays}"
         bound = {(n, task, *at) for n, gang in log.gangs.items() for task, at in gang.live.items()}
         running = {(k.job, k.task, n, k.bind) for n, m in world.machines.items() for k in m.running}
         if bound != running:
