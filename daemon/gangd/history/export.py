@@ -14,7 +14,6 @@ from gangd.simulation.scenario import EVERY_TASK, Arrival, Run, Runs
 from gangd_schemas import events, records
 from gangd_schemas.base import Record
 from gangd_schemas.codec import STAMPED_FIELDS, job_of, redacted
-from gangd_schemas.names import ADMIN
 from gangd_schemas.quantities import to_quantity
 
 _PRIVATE_FIELDS = (*STAMPED_FIELDS, "id", "epoch", "submitted", "address", "instance")
@@ -53,11 +52,11 @@ def _from(recording: Recording, start_ms: int) -> Iterator[Arrival]:
                 event, runs = replace(event, after=tuple(kept)), _left_of(job, runs, start_ms)
             if arrival.at_ms < start_ms:
                 rank = 1 if job.spans and job.spans[0].start_ms < start_ms else 2
+        rank = rank if arrival.at_ms < start_ms else 3
+        # A moment later than the running jobs, so that none can take their room.
+        earliest_ms = int(rank > 1 and start_ms > recording.timeline.start_ms)
         if event:
-            at_ms = max(0, arrival.at_ms - start_ms)
-            ranked.append(
-                (rank if arrival.at_ms < start_ms else 3, Arrival(at_ms, event, runs, ADMIN))
-            )
+            ranked.append((rank, Arrival(max(earliest_ms, arrival.at_ms - start_ms), event, runs)))
     return (arrival for _, arrival in sorted(ranked, key=lambda entry: entry[0]))
 
 

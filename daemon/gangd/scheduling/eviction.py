@@ -32,7 +32,7 @@ class Unit:
     @property
     def age(self) -> tuple[int, int, int]:
         """The youngest first, since it loses the least work."""
-        bind = self.binds[0]
+        bind = self.binds[-1]
         return -bind.time_ms, -self.job.seq, -bind.task.rank
 
     def amount(self, resource: str) -> int:
@@ -46,6 +46,22 @@ class Unit:
 def cost_of(units: Iterable[Unit]) -> Cost:
     binds = {bind for unit in units for bind in unit.binds}
     return max((bind.job.priority for bind in binds), default=-(2**63)), len(binds)
+
+
+def sets_that_free(
+    units: list[Unit], short: Amounts, fewer_than: int, most: int
+) -> Iterator[list[Unit]]:
+    """The sets of at most `most` units and under so many tasks that make up a shortfall."""
+    for position, unit in enumerate(units if most else ()):
+        if unit.size < fewer_than:
+            left = {name: amount - unit.amount(name) for name, amount in short.items()}
+            if max(left.values(), default=0) <= 0:
+                yield [unit]
+            if most > 1:
+                later = sets_that_free(
+                    units[position + 1 :], left, fewer_than - unit.size, most - 1
+                )
+                yield from ([unit, *rest] for rest in later)
 
 
 @dataclass(slots=True, eq=False)
@@ -78,9 +94,6 @@ class Candidate:
 
     def order(self) -> tuple[int, int]:
         return self.job.priority, -self.job.seq
-
-    def worth(self, wanted: Amounts) -> float:
-        return self.whole.frees(wanted) if self.whole else 0
 
 
 class Eviction:

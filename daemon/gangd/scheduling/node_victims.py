@@ -1,11 +1,13 @@
 """The cheapest victims that make room for one more task on one node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from gangd.cluster.job import Bind, Job
 from gangd.cluster.node import Node
 from gangd.scheduling.eviction import Candidate, Eviction, Unit
-from gangd.scheduling.layout import WHOLE_GPUS, Request
+from gangd.scheduling.layout import WHOLE_GPUS, Mask, Request, both
 from gangd.scheduling.room import Room
 
 
@@ -53,6 +55,35 @@ class _NodeRoom:
             for device in bind.gpus:
                 if device < len(self._gpus):
                     self._gpus[device] += sign * bind.shape.per_device
+
+
+def lowest_keys(
+    room: Room, candidates: Iterable[Candidate], request: Request, within: Mask | None
+) -> list[tuple[tuple[float, ...], int]]:
+    """For each row worth trying, a bound on the key of `cheapest_on_node` that is quick to get."""
+    lowest: dict[Node, int] = {}
+    youngest: dict[Node, tuple[int, int, int]] = {}
+    shapes = set()
+    for candidate in candidates:
+        job = candidate.job
+        for bind in candidate.binds:
+            node, age = bind.node, (-bind.time_ms, -job.seq, -bind.task.rank)
+            shapes.add(bind.shape)
+            lowest[node] = min(lowest.get(node, job.priority), job.priority)
+            youngest[node] = min(youngest.get(node, age), age)
+    layout, wanted = room.layout, room.copies(request) + 1
+    tasks = np.zeros(len(layout))
+    for name, amount in request.shape.requests:
+        largest = max([dict(shape.requests).get(name, 0) for shape in shapes], default=0)
+        if largest and name in layout.columns:
+            tasks = np.maximum(tasks, (wanted * amount - room.free[layout.columns[name]]) / largest)
+    allowed, least = both(request.allowed, within), tasks.tolist()
+    rows = {layout.rows[node]: node for node in lowest if node.takes_tasks}
+    return [
+        ((lowest[node], least[row], *youngest[node]), row)
+        for row, node in rows.items()
+        if allowed is None or allowed[row]
+    ]
 
 
 def cheapest_on_node(

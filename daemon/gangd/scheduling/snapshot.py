@@ -14,10 +14,12 @@ _Row = tuple[list[int], list[int]]
 
 
 class _LiveRoom:
-    def __init__(self, start: Room, describe: Callable[[Node], _Row]) -> None:
+    def __init__(
+        self, start: Room, stale: Iterable[Node], describe: Callable[[Node], _Row]
+    ) -> None:
         self.room = start.copy()
         self._describe = describe
-        self.stale = {node: None for node in start.layout.nodes if node.binds or node.promised}
+        self.stale = dict.fromkeys(stale)
 
     def current(self) -> Room:
         room = self.room
@@ -45,8 +47,9 @@ class Snapshot:
         self.usable = self.empty.copy()
         """The empty cluster, less its silent and cordoned nodes."""
         self.usable.free[SLOTS] *= layout.usable
-        self._live: list[_LiveRoom] = []
-        self._idle = self._follow(self._idle_row)
+        busy = [node for node in layout.nodes if node.binds or node.promised]
+        self._idle = _LiveRoom(self.usable, busy, self._idle_row)
+        self._live = [self._idle]
 
     @property
     def idle(self) -> Room:
@@ -76,7 +79,8 @@ class Snapshot:
         return live.current()
 
     def _follow(self, describe: Callable[[Node], _Row]) -> _LiveRoom:
-        self._live.append(_LiveRoom(self.usable, describe))
+        in_flux = [node for node in self.layout.nodes if node.releasing or node.promised]
+        self._live.append(_LiveRoom(self.idle, in_flux, describe))
         return self._live[-1]
 
     @cached_property

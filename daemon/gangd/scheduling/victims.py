@@ -1,36 +1,36 @@
 """Choosing whom to evict so that a claimant can start: low priorities first, and few tasks.
 
 Victims are gathered a node at a time, from the node where one more task of the claimant's costs
-least. Then each is put back unless the claimant needs it. A gang that would do on its own is
-tried as well, since no single node shows what it frees on the others.
+least. Then each is put back unless the claimant needs it. Smaller sets are
+tried as well, since no single node shows what a gang frees on the others.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from heapq import heapify, heappop, heappush
-from itertools import islice
+from heapq import heapify, heappop, heappush, nsmallest
 from typing import TYPE_CHECKING
 
 from gangd.cluster.job import Job
-from gangd.cluster.node import Node
 from gangd.cluster.queue import Queue
 from gangd.scheduling.domains import domains_for, is_confined
-from gangd.scheduling.eviction import Candidate, Cost, Eviction, Unit, cost_of
+from gangd.scheduling.eviction import Candidate, Cost, Eviction, cost_of, sets_that_free
 from gangd.scheduling.fitting import Fitting
-from gangd.scheduling.layout import Mask, Request, both
+from gangd.scheduling.layout import Mask, Request
 from gangd.scheduling.need import Mix
-from gangd.scheduling.node_victims import cheapest_on_node
+from gangd.scheduling.node_victims import cheapest_on_node, lowest_keys
 from gangd.scheduling.placement import Slot, capacity_for, fill_in_order, give_back
 from gangd.scheduling.plugin import Freed
 from gangd.scheduling.quota import Excess, into_guarantees, over_capability
 from gangd.scheduling.room import Room
+from gangd_schemas.quantities import Amounts
 
 if TYPE_CHECKING:
     from gangd.scheduling.cycle import Cycle
 
 _MOST_DOMAINS = 8
-_MOST_LONE_GANGS = 32
+_MOST_UNITS_COMBINED = 12
+_MOST_SETS_TRIED = 100
 
 
 class VictimSearch:
@@ -56,21 +56,14 @@ class VictimSearch:
         by_priority: dict[int, list[Job]] = {}
         for job in jobs:
             by_priority.setdefault(job.priority, []).append(job)
-        columns = self._room.layout.columns
-        within_reach = {
-            name: float(self._room.free[columns[name]].clip(0).sum(dtype=float))
-            for name in self._mix.amounts
-            if name in columns
-        }
+        short = self._shortfall()
         for priority in sorted(by_priority):
             for job in by_priority[priority]:
-                for name in within_reach:
-                    within_reach[name] += job.allocated.get(name, 0)
+                for name in short:
+                    short[name] -= job.allocated.get(name, 0)
                 if candidate := Candidate.of(plugins, self._claimant, job):
                     self._candidates[job] = candidate
-            if any(
-                self._mix.amounts[name] > most * (1 + 1e-9) for name, most in within_reach.items()
-            ):
+            if max(short.values(), default=0) > 0:
                 continue
             found = list(self._evictions())
             if found:
@@ -93,7 +86,7 @@ class VictimSearch:
                 best = min(cost_of(eviction.units), best or cost_of(eviction.units))
                 yield eviction
         if best and best[1] > 1:
-            yield from self._lone_gangs(fewer_than=best[1])
+            yield from self._smaller_sets(fewer_than=best[1])
 
     def _domains(self) -> list[Mask | None]:
         if not is_confined(self._claimant):
@@ -126,24 +119,19 @@ class VictimSearch:
         room = eviction.room
         if capacity_for(room, request, within) >= count:
             return True
-        rows, allowed = room.layout.rows, both(request.allowed, within)
-        nodes = {bind.node: None for c in self._candidates.values() for bind in c.binds}
-        open_nodes = [n for n in nodes if n.takes_tasks and (allowed is None or allowed[rows[n]])]
-
-        def offer(node: Node) -> tuple[tuple[float, ...], int, list[Unit]] | None:
-            found = cheapest_on_node(eviction, self._candidates, node, request, count)
-            return (found[0], rows[node], found[1]) if found else None
-
-        offers = list(filter(None, map(offer, open_nodes)))
+        # Each node is in the heap under a key that is no higher than its true one.
+        offers = lowest_keys(room, self._candidates.values(), request, within)
         heapify(offers)
         while offers and capacity_for(room, request, within) < count:
-            node = room.layout.nodes[heappop(offers)[1]]
-            fresh = offer(node)
-            if fresh and (not offers or fresh[:2] <= offers[0][:2]):
-                eviction.add_all(fresh[2])
-                fresh = offer(node)
-            if fresh:
-                heappush(offers, fresh)
+            _, row = heappop(offers)
+            node = room.layout.nodes[row]
+            if found := cheapest_on_node(eviction, self._candidates, node, request, count):
+                key, units = found
+                if not offers or (key, row) <= offers[0]:
+                    eviction.add_all(units)
+                    found = cheapest_on_node(eviction, self._candidates, node, request, count)
+            if found:
+                heappush(offers, (found[0], row))
         return capacity_for(room, request, within) >= count
 
     def _everything(self) -> Eviction:
@@ -166,21 +154,29 @@ class VictimSearch:
                     eviction.remove(unit)
         return eviction
 
-    def _lone_gangs(self, fewer_than: int) -> Iterator[Eviction]:
-        gangs = [
-            candidate
-            for candidate in self._candidates.values()
-            if candidate.whole and 1 < len(candidate.binds) < fewer_than
-        ]
-        # Those that free the most for each task are likeliest to do.
-        gangs.sort(key=lambda c: (-c.worth(self._mix.amounts), len(c.binds), *c.order()))
-        eviction = self._start()
-        for candidate in islice(gangs, _MOST_LONE_GANGS):
-            if candidate.whole and eviction.add_all([candidate.whole]):
-                if self._has_room(eviction) and not self._excess(eviction):
-                    yield eviction
-                    return
-                eviction.remove(candidate.whole)
+    def _smaller_sets(self, fewer_than: int) -> Iterator[Eviction]:
+        """Among few units, any set that frees enough; among many, any one gang."""
+        eviction, short = self._start(), self._shortfall()
+        if len(self._candidates) > _MOST_UNITS_COMBINED:
+            units = [c.whole for c in self._candidates.values() if c.whole]
+        else:
+            units = [unit for c in self._candidates.values() for unit in eviction.units_left(c)]
+        is_few = max(len(units), len(self._candidates)) <= _MOST_UNITS_COMBINED
+        units = [unit for unit in units if int(not is_few) < unit.size < fewer_than]
+        units.sort(key=lambda unit: (unit.job.priority, *unit.age))
+        sets = list(sets_that_free(units, short, fewer_than, most=len(units) if is_few else 1))
+        for chosen in nsmallest(_MOST_SETS_TRIED, sets, key=cost_of):
+            if eviction.add_all(chosen) and self._has_room(eviction) and not self._excess(eviction):
+                yield eviction
+                return
+            for unit in list(eviction.units):
+                eviction.remove(unit)
+
+    def _shortfall(self) -> Amounts:
+        """What must be freed at the least, wherever it is."""
+        totals, columns = self._room.summary()[0], self._room.layout.columns
+        amounts = self._mix.amounts.items()
+        return {name: n - int(totals[columns[name]]) for name, n in amounts if name in columns}
 
     def _excess(self, eviction: Eviction) -> Excess | None:
         queue, freed = self._claimant.queue, eviction.freed

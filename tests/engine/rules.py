@@ -1,0 +1,116 @@
+"""The six rules of docs/scheduling.md, checked on a settled cluster and its latest records."""
+
+from collections import Counter
+
+from gangd.cluster.job import SUCCEEDED
+from gangd_schemas.records import JobBound, JobEvicted, JobPromised, Reason
+from tests.support.exhaustive import Machine, fits, may_use, requests_of
+
+
+def check_rules(lab, fresh):
+    no_bind_exceeds_anything(lab, fresh)
+    gangs_are_whole(lab)
+    gated_tasks_hold_nothing(lab)
+    evictions_are_for_a_start(lab, fresh)
+    for job in live_jobs(lab):
+        reason_is_true(lab, job)
+
+
+def live_jobs(lab):
+    return [job for job in lab.cluster.jobs.values() if job.ended_ms is None]
+
+
+def total(roles):
+    return sum((Counter(requests_of(role)) for role in roles), Counter())
+
+
+def held_by(lab, queue):
+    jobs = [job for job in lab.cluster.jobs.values() if queue in job.queue.path]
+    return total(bind.task.group.spec for job in jobs for bind in job.binds.values())
+
+
+def no_bind_exceeds_anything(lab, fresh):
+    for record in fresh:
+        if isinstance(record, JobBound):
+            job = lab.cluster.jobs[record.job]
+            for placement in record.binds:
+                role, node = job.tasks[placement.task].group.spec, lab.cluster.nodes[placement.node]
+                requests, left = requests_of(role), Machine(node, node.binds)
+                assert node.status == "Ready"
+                assert may_use(role, node)
+                assert all(left.free[name] >= 0 for name in (*requests, "slots"))
+                assert len(set(placement.gpus)) == -(-requests.get("gpu", 0) // 1000)
+                assert all(left.gpus[device] >= 0 for device in placement.gpus)
+                for queue in job.queue.path:
+                    capped = queue.capability.keys() & requests
+                    assert all(held_by(lab, queue)[n] <= queue.capability[n] for n in capped)
+
+
+def gangs_are_whole(lab):
+    for job in lab.cluster.jobs.values():
+        active = [bind.task for bind in job.binds.values() if not bind.stopping]
+        assert not (active and job.ended_ms is not None)
+        if active and not job.spec.array:
+            members = active + [task for task in job.tasks.values() if task.state is SUCCEEDED]
+            by_role = Counter(task.group.role for task in members)
+            assert len(members) >= (job.spec.min_available or job.minimum)
+            assert all(by_role[r.role] >= (r.min_available or 0) for r in job.spec.tasks)
+
+
+def gated_tasks_hold_nothing(lab):
+    for job in lab.cluster.jobs.values():
+        assert not any(job.tasks[name].gates for name in (*job.binds, *job.promise))
+
+
+def evictions_are_for_a_start(lab, fresh):
+    for position, record in enumerate(fresh):
+        if isinstance(record, JobEvicted) and record.claimant:
+            victim, claimant = (lab.cluster.jobs[name] for name in (record.job, record.claimant))
+            later = [r for r in fresh[position:] if isinstance(r, JobPromised | JobBound)]
+            assert claimant.promise or any(r.job == claimant.name for r in later)
+            assert all(victim.binds[task].node.contact == "Ready" for task in record.tasks)
+            if record.reason is Reason.PREEMPTED:
+                assert victim.queue is claimant.queue
+                assert victim.priority < claimant.priority
+            else:
+                assert victim.queue is not claimant.queue
+                assert victim.queue.spec.reclaimable
+
+
+def reason_is_true(lab, job):
+    """Rules 5 and 6: a job that fits must have a reason that allows it to wait."""
+    assert job.condition, f"{job.name} has no condition"
+    reason, cluster = job.condition.reason, lab.cluster
+    if job.active_binds():
+        assert job.condition.phase == "Running"
+        return
+    if job.binds or job.promise or job.started_ms is not None:
+        return
+    nodes = [node for node in cluster.nodes.values() if node.status != "Lost"]
+    empty = [Machine(node) for node in nodes]
+    idle = [Machine(node, node.binds) for node in nodes if node.status == "Ready"]
+
+    def within_capability(roles):
+        return all(
+            held_by(lab, queue)[name] + amount <= queue.capability.get(name, float("inf"))
+            for queue in job.queue.path
+            for name, amount in total(roles).items()
+        )
+
+    has_guarantees = any(queue.guarantee for queue in cluster.queues.values())
+    is_true = {
+        Reason.NEVER_FITS: lambda: not fits(job, empty),
+        Reason.NOT_ENOUGH_RESOURCES: lambda: fits(job, empty) and not fits(job, idle),
+        Reason.QUEUE_LIMIT: lambda: (
+            has_guarantees or cluster.promised or not fits(job, idle, within_capability)
+        ),
+        Reason.RESERVED: lambda: (
+            fits(job, idle)
+            and (cluster.promised or lab.engine.scheduler.last_cycle.reservations.holders)
+        ),
+        Reason.QUEUE_CLOSED: lambda: not all(queue.spec.open for queue in job.queue.path),
+        Reason.GATED: lambda: any(task.gates for task in job.tasks.values()),
+        Reason.NOT_ENOUGH_TASKS: lambda: job.spec.open,
+        Reason.DEPENDENCY: lambda: job.spec.after,
+    }
+    assert is_true[reason](), f"{job.name}: {job.condition.message}"

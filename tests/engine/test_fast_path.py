@@ -1,0 +1,86 @@
+"""Cached arrays, runs of tasks and sleeping jobs must decide as the plain way would."""
+
+import random
+
+import pytest
+
+from gangd.scheduling.room import Nodes
+from gangd.scheduling.scoring import Scorer
+from gangd.scheduling.sleepers import Sleepers
+from gangd_schemas.records import JobBound
+from tests.support import chance
+from tests.support.exhaustive import Machine, may_use, requests_of
+from tests.support.lab import Lab, plugins
+from tests.support.wander import Wander
+
+
+def plain_binpack(spec, machines):
+    """A loop over every node, for each task. Returns the nodes, or None and takes nothing."""
+    requests, taken = requests_of(spec), []
+
+    def left_after(machine):
+        return sum((machine.free[n] - a) / machine.node.capacity[n] for n, a in requests.items())
+
+    for _ in range(spec.replicas):
+        fitting = [m for m in machines if may_use(spec, m.node) and m.ways_to_take(requests)]
+        if not fitting:
+            for machine, devices in taken:
+                machine.take(requests, devices, -1)
+            return None
+        best = min(fitting, key=left_after)
+        devices = min(best.ways_to_take(requests), key=lambda way: [best.gpus[d] for d in way])
+        best.take(requests, devices)
+        taken.append((best, devices))
+    return sorted(machine.node.name for machine, _ in taken)
+
+
+@pytest.mark.parametrize("seed", chance.seeds(40))
+def test_placement_equals_a_plain_loop_over_the_nodes(seed):
+    rng, lab = random.Random(seed), Lab(plugins("binpack"))
+    for n in range(8):
+        # Powers of two keep the scores exact, so that ties are ties in both.
+        lab.node(
+            f"n{n}",
+            {"labels": {"rack": rng.choice("xy")}},
+            **{name: rng.choice([4, 8, 16]) * 1.024 for name in ("cpu", "memory")},
+        )
+    for n in range(25):
+        machines = [Machine(node, node.binds) for node in lab.cluster.nodes.values()]
+        task = chance.role(rng, "main", most_replicas=6) | {"gates": []}
+        task["requests"] = {"cpu": rng.choice([0.5, 1, 3]), "memory": rng.choice([0.25, 1, 2])}
+        lab.submit(f"j{n}", task)
+        expected = plain_binpack(lab.cluster.jobs[f"j{n}"].spec.tasks[0], machines)
+        assert lab.nodes_of(f"j{n}") == (expected or [])
+        if expected is None or rng.random() < 0.3:
+            lab.send("job.cancelled", job=f"j{n}")
+            lab.finish_stopping()
+
+
+def wander_log(seed, config=None, queues=chance.QUEUES):
+    wander = Wander(seed, config, queues)
+    for _ in range(50):
+        wander.step()
+        wander.lab.settle()
+    return wander.lab.log
+
+
+@pytest.mark.parametrize("seed", chance.seeds(15))
+def test_cached_scores_equal_scoring_every_node_for_every_task(seed, monkeypatch):
+    config = plugins("binpack", "fragmentation", "nodeorder", "resource-strategy-fit")
+    fast = wander_log(seed, config)
+    monkeypatch.setattr(Scorer, "_run", lambda *_: 1)
+    monkeypatch.setattr(
+        "gangd.scheduling.room.ShapeCache.get",
+        lambda cache, request: cache._compute(
+            request, Nodes(cache._room.layout, slice(None), cache._room.free, cache._room.gpus)
+        ),
+    )
+    assert wander_log(seed, config) == fast
+    assert any(isinstance(record, JobBound) for record in fast)
+
+
+@pytest.mark.parametrize("seed", chance.seeds(20))
+def test_letting_blocked_jobs_sleep_changes_no_decision_in_a_queue(seed, monkeypatch):
+    fast = wander_log(seed, {}, queues=["b"])
+    monkeypatch.setattr(Sleepers, "sort_out", lambda *_: None)
+    assert wander_log(seed, {}, queues=["b"]) == fast

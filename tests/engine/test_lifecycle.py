@@ -1,0 +1,189 @@
+"""Failures, retries, time limits, arrays, dependencies, policies and node loss."""
+
+import pytest
+
+from gangd_schemas.errors import RefusedError
+from gangd_schemas.records import JobsForgotten, NodeLost, NodeReturned, NodeSilent
+from tests.support.lab import Lab, role
+
+
+@pytest.fixture
+def lab():
+    lab = Lab()
+    lab.node("n1", cpu=2)
+    lab.node("n2", cpu=2)
+    return lab
+
+
+def named(name, replicas=1, **fields):
+    return role(replicas, {"role": name, **fields}, cpu=1)
+
+
+def test_a_failed_rank_stops_its_gang_and_gives_the_job_its_code(lab):
+    lab.submit("a", role(4, cpu=1))
+    lab.finish("a", "main-2", exit_code=7)
+    assert (lab.running("a"), lab.status("a")) == (0, "Running/Stopping")
+    lab.finish_stopping()
+    assert (lab.status("a"), lab.condition("a").exit_code) == ("Failed/TaskFailed", 7)
+
+
+def test_retries_back_off_longer_each_time_and_then_run_out(lab):
+    lab.submit("a", role(2, cpu=1), max_retries=2)
+    for backoff_s in (1, 2):
+        lab.finish("a", "main-0")
+        lab.finish("a", "main-1", exit_code=1)
+        lab.wait(backoff_s - 0.001)
+        assert lab.status("a") == "Pending/Backoff"
+        lab.wait(0.001)
+        assert lab.running("a") == 2
+    lab.finish("a", exit_code=1)
+    assert lab.status("a") == "Failed/TaskFailed"
+
+
+def test_ranks_that_crash_over_a_dead_peer_cost_no_retry(lab):
+    lab.submit("a", role(4, cpu=1))
+    lab.finish("a", "main-0", "main-1", exit_code=1)
+    lab.observe(NodeSilent("n2"))
+    lab.wait(120)
+    lab.observe(NodeLost("n2"))
+    lab.node("n3", cpu=2)
+    assert (lab.running("a"), lab.cluster.jobs["a"].retries) == (4, 0)
+
+
+def test_a_broken_gang_waits_again_in_its_old_place(lab):
+    lab.submit("old", role(4, cpu=1))
+    lab.submit("young", role(4, cpu=1))
+    lab.send("node.left", name="n2")
+    lab.finish_stopping()
+    lab.node("n3", cpu=2)
+    assert (lab.running("old"), lab.running("young")) == (4, 0)
+
+
+def test_a_silent_node_keeps_its_tasks_and_takes_no_new_ones(lab):
+    lab.submit("a", role(3, cpu=1))
+    lab.observe(NodeSilent("n2"))
+    lab.submit("b", role(cpu=1))
+    assert (lab.running("a"), lab.running("b")) == (3, 0)
+    lab.observe(NodeReturned("n2"))
+    assert lab.nodes_of("b") == ["n2"]
+
+
+def test_draining_moves_tasks_away_and_cordoning_does_not(lab):
+    lab.submit("a", role(cpu=1))
+    lab.send("node.cordoned", name="n1")
+    assert lab.nodes_of("a") == ["n1"]
+    lab.send("node.cordoned", name="n1", drain=True)
+    lab.finish_stopping()
+    assert (lab.nodes_of("a"), lab.cluster.jobs["a"].retries) == (["n2"], 0)
+
+
+def test_exiting_0_after_an_order_to_stop_is_no_success(lab):
+    lab.submit("a", role(cpu=1))
+    lab.send("node.cordoned", name="n1", drain=True)
+    lab.finish("a", exit_code=0)
+    assert lab.nodes_of("a") == ["n2"]
+
+
+def test_a_time_limit_can_be_extended(lab):
+    lab.submit("a", role(cpu=1), time_limit=10)
+    lab.send("job.updated", job="a", time_limit=20)
+    lab.wait(19)
+    assert lab.running("a") == 1
+    lab.wait(1)
+    assert lab.status("a") == "Failed/TimeLimit"
+
+
+def test_an_array_retries_only_the_task_that_failed(lab):
+    lab.submit("a", role(6, cpu=1), array=True, max_retries=1)
+    lab.finish("a", "main-0", exit_code=1)
+    lab.finish("a")
+    lab.wait(1)
+    assert sorted(lab.cluster.jobs["a"].binds) == ["main-0", "main-5"]
+    lab.finish("a")
+    assert lab.status("a") == "Completed/Completed"
+
+
+def test_a_dependent_job_starts_after_success_and_fails_after_failure(lab):
+    lab.submit("first", role(cpu=1))
+    lab.submit("second", role(cpu=1), after=["first"])
+    lab.submit("third", role(cpu=1), after=["second"])
+    assert lab.status("second") == "Pending/Dependency"
+    lab.finish("first")
+    lab.finish("second", exit_code=1)
+    assert lab.status("third") == "Failed/Dependency"
+    assert lab.condition("third").message.endswith("It depends on second, which is Failed.")
+
+
+def test_a_role_starts_after_the_one_that_it_depends_on(lab):
+    lab.node("n1", {"lease": 15}, cpu=4)
+    lab.send("node.left", name="n2")
+    lab.submit("a", named("worker", 2), named("launcher", depends_on=["worker"]), min_available=2)
+    for bind in list(lab.cluster.jobs["a"].binds.values()):
+        assert lab.running("a") == 2
+        lab.send("task.started", job="a", task=bind.task.name, bind=bind.seq)
+    assert lab.running("a") == 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "exit_code", "status"),
+    [
+        ({"event": "TaskCompleted", "action": "CompleteJob"}, 0, "Completed/Completed"),
+        ({"event": "PodFailed", "action": "AbortJob"}, 1, "Failed/Aborted"),
+        ({"exit_code": 3, "action": "TerminateJob"}, 3, "Failed/Terminated"),
+        ({"exit_code": 3, "action": "TerminateJob"}, 4, "Pending/Backoff"),
+        ({"event": "*", "action": "RestartJob"}, 1, "Pending/Backoff"),
+    ],
+)
+def test_a_policy_decides_what_the_end_of_a_task_means(lab, policy, exit_code, status):
+    lab.submit("a", named("chief", policies=[policy]), named("worker", 2), max_retries=1)
+    lab.finish("a", "chief-0", exit_code=exit_code)
+    lab.finish_stopping()
+    assert lab.status("a") == status
+
+
+def test_a_task_that_the_gang_can_spare_restarts_alone(lab):
+    policies = [{"event": "PodFailed", "action": "RestartTask"}]
+    lab.submit(
+        "a", named("main", 2), named("extra"), min_available=2, max_retries=1, policies=policies
+    )
+    first_bind = lab.cluster.jobs["a"].binds["main-0"].seq
+    lab.finish("a", "extra-0", exit_code=1)
+    lab.wait(1)
+    assert (lab.running("a"), lab.cluster.jobs["a"].binds["main-0"].seq) == (3, first_bind)
+
+
+def test_min_success_completes_a_job_early(lab):
+    lab.submit("a", role(4, cpu=1), min_success=2)
+    lab.finish("a", "main-0", "main-3")
+    assert (lab.status("a"), lab.running("a")) == ("Completed/Completed", 0)
+
+
+def test_a_job_is_forgotten_after_its_ttl_and_can_still_be_depended_on(lab):
+    lab.submit("a", role(cpu=1), ttl=30)
+    lab.finish("a")
+    assert lab.wait(29) == []
+    assert lab.wait(1)[-1].jobs == ("a",)
+    lab.submit("b", role(cpu=1), after=["a"])
+    assert lab.running("b") == 1
+
+
+def test_only_the_latest_ended_jobs_stay_in_memory(lab, monkeypatch):
+    monkeypatch.setattr("gangd.cluster.lifecycle.ENDED_JOBS_KEPT", 10)
+    for n in range(40):
+        lab.submit(f"j{n}", role(cpu=1))
+        lab.finish(f"j{n}")
+    forgotten = [name for r in lab.log if isinstance(r, JobsForgotten) for name in r.jobs]
+    assert [*forgotten, *lab.cluster.jobs] == [f"j{n}" for n in range(40)]
+    assert len(lab.cluster.jobs) <= 11
+
+
+def test_a_name_is_free_again_only_once_its_room_is_released(lab):
+    lab.submit("a", role(cpu=1))
+    first = lab.cluster.jobs["a"].seq
+    lab.send("job.cancelled", job="a")
+    with pytest.raises(RefusedError, match="is still stopping"):
+        lab.submit("a", role(cpu=1))
+    lab.finish_stopping()
+    lab.submit("a", role(cpu=1))
+    with pytest.raises(RefusedError, match="was submitted at seq"):
+        lab.send("job.cancelled", job="a", submitted=first)
