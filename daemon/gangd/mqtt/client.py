@@ -17,7 +17,7 @@ from gangd_schemas.base import MessageId
 from gangd_schemas.codec import encode
 from gangd_schemas.errors import GangdError, RefusedError, invalid
 from gangd_schemas.events import Event
-from gangd_schemas.queries import DecisionsRead, Listing, Query, Reply, Status
+from gangd_schemas.queries import DecisionsRead, Heartbeat, Listing, Query, Reply, Status
 from gangd_schemas.records import AnyPublished
 
 Sendable = Event | Query | Mapping[str, Any]
@@ -106,7 +106,9 @@ class Client:
 
     def tell(self, message: Query) -> None:
         """Send once, and expect no reply."""
-        self._link.publish(Outgoing(self.topics.inbox(self.sender), encode(message)))
+        # Acknowledging each heartbeat would cost the daemon as much as reading it.
+        qos = 0 if isinstance(message, Heartbeat) else 1
+        self._link.publish(Outgoing(self.topics.inbox(self.sender), encode(message), qos=qos))
 
     async def send_all(self, messages: Sequence[Sendable], *, patient: bool = True) -> list[Reply]:
         """Send in order, and return each one's reply. An `id` is added where there is none.

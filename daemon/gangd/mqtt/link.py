@@ -24,7 +24,7 @@ _MOST_QUEUED = 50_000
 _MOST_QUEUED_BYTES = 128 * 2**20
 _RETRY_S = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 _LOGIN_REFUSED = (4, 5, 134, 135)
-_SUBSCRIBE_TRIES = 5
+_SUBSCRIBE_TRIES = 8
 
 log = logging.getLogger("gangd")
 _quiet = logging.Logger("mqtt", logging.CRITICAL)
@@ -42,6 +42,7 @@ class Outgoing(NamedTuple):
     topic: str
     payload: bytes
     retain: bool = False
+    qos: int = 1
 
 
 class Listener(Protocol):
@@ -184,9 +185,9 @@ class MqttLink:
         self, client: aiomqtt.Client, queue: asyncio.Queue[tuple[Outgoing, _Waiter | None]]
     ) -> None:
         while self._queue is queue and not _is_cancelled():
-            (topic, payload, retain), waiter = await queue.get()
+            (topic, payload, retain, qos), waiter = await queue.get()
             # The keepalive notices a dead link, and a large message on a slow one takes its time.
-            await client.publish(topic, payload, qos=1, retain=retain, timeout=math.inf)
+            await client.publish(topic, payload, qos=qos, retain=retain, timeout=math.inf)
             if waiter is None:
                 self._queued_bytes -= len(payload)
             else:

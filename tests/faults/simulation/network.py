@@ -35,7 +35,7 @@ class Network:
         self.on_publish = lambda host, message: None
 
     def route(self, message):
-        topic, payload, retain = message
+        topic, payload, retain, _ = message
         if retain and payload:
             self.retained[topic] = payload
         elif retain:
