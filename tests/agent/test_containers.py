@@ -91,3 +91,11 @@ def test_a_container_gets_its_own_gpus_numbered_from_zero(runtime, expected):
     command, env = container_command(runtime, task, Account("a", 1001, 100, "/"), task.fixed, None)
     assert expected <= set(command)
     assert env["CUDA_VISIBLE_DEVICES"] == "0,1"
+
+
+def test_a_jobs_own_session_bus_reaches_the_container_but_not_podman():
+    given = {"DBUS_SESSION_BUS_ADDRESS": "unix:path=/run/user/1001/bus"}
+    account = Account("a", 1001, 100, "/")
+    command, env = container_command("podman", launch(image="example"), account, given, None)
+    assert "--env=DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/1001/bus" in command
+    assert env["DBUS_SESSION_BUS_ADDRESS"] == "unix:path=/dev/null"

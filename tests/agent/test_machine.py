@@ -75,11 +75,17 @@ def test_no_two_gpus_of_a_node_get_one_name():
     assert launch((0, 1, 2), Host(["1"])).fixed["CUDA_VISIBLE_DEVICES"] == "1,0,2"
 
 
-def test_a_node_beside_the_broker_gives_its_peers_no_loopback_address(monkeypatch):
+def test_a_node_beside_the_broker_gives_its_peers_no_loopback_address(monkeypatch, tmp_path):
     assert discovery.address_toward(Address("localhost", 1, True)) in ("127.0.0.1", "::1")
     own_name = [(socket.AF_INET, socket.SOCK_DGRAM, 0, "", ("127.0.1.1", 1))]
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: own_name)
     assert discovery.address_toward(Address("head", 1, True)) == "head"
+    (tmp_path / "route").write_text(
+        "Iface Destination Gateway Flags RefCnt Use Metric Mask\n"
+        "docker0 000011AC 00000000 0001 0 0 0 0000FFFF\n"
+        "eno1 00000000 0102A8C0 0003 0 0 0 00000000\n"
+    )
+    assert discovery.interface_with("head", tmp_path / "route") == "eno1"
 
 
 def test_ended_runs_go_oldest_first_by_age_and_by_size(tmp_path, monkeypatch):

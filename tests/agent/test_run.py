@@ -63,7 +63,7 @@ def test_a_task_gets_the_callers_folder_and_path_and_only_the_variables_named(up
     assert (env["PWD"], env["PATH"]) == (str(folder), path)
     assert (env["NAMED"], env["GIVEN"], env["LOCAL_RANK"]) == ("a b", "c=d", "7")
     assert env["CUDA_VISIBLE_DEVICES"] == ""
-    assert "UNNAMED" not in env
+    assert not {"UNNAMED", "GANGD_WRAPPER"} & env.keys()
     assert SECRET_OF_THE_AGENT not in output
     assert up.broker.password not in output
 

@@ -88,6 +88,14 @@ def test_a_task_whose_wrapper_is_killed_is_not_left_running(cluster, scratch):
     assert not is_alive(pid)
 
 
+def test_an_impossible_exit_code_does_not_stop_the_agent(cluster, scratch):
+    pid = start_waiting(cluster, "garbled", scratch)
+    (run,) = (cluster.folder / "n1").glob("*/active/garbled+*")
+    RunFolder(run).status.write_text(f"started\nexit {2**70}\n")
+    os.killpg(os.getpgid(pid), signal.SIGKILL)
+    assert cluster.admin.ended("garbled").exit_code == 137
+
+
 def test_a_task_that_a_reboot_ended_runs_again_at_no_retry(cluster, scratch):
     pid = start_waiting(cluster, "rebooted", scratch)
     cluster.node.kill()

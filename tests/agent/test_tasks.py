@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from gangd.agent.cgroups import delegated_subtree
 from tests.agent.clusters import is_alive, until_exists, written
 from tests.support.processes import GANGD, environment, wait_until
 
@@ -170,5 +171,6 @@ def test_another_owners_output_cannot_drive_the_readers_terminal(enrolled):
     assert shown == b"[0] \\x1b]0;title\\x07text\r\n"
 
 
+@pytest.mark.skipif(bool(delegated_subtree()), reason="here they are")
 def test_nodes_says_where_limits_are_not_enforced(admin):
     assert admin.gangd("nodes").stdout.count("cpu and memory not enforced") >= 2

@@ -15,7 +15,9 @@ from gangd_schemas.quantities import UNIT
 _RUNTIMES_OWN_CODES = (125, 126, 127)
 _RUNTIMES_OWN_LINES = ("Error: ", "docker: ")
 # These would change what the runtime's client does, so they go on its command line instead.
-_CLIENTS_OWN = ("PATH", "HOME", "USER", "LOGNAME", "XDG_RUNTIME_DIR")
+_CLIENTS_OWN = ("PATH", "HOME", "USER", "LOGNAME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+# Given the bus, Podman moves into its user's session: out of the task's limits, and dead at logout.
+_NO_SESSION_BUS = {"DBUS_SESSION_BUS_ADDRESS": "unix:path=/dev/null"}
 
 
 def _call(account: Account, *command: str) -> bool:
@@ -44,6 +46,7 @@ def container_command(
 ) -> tuple[list[str], dict[str, str]]:
     """The client's arguments and environment. Values go by environment, out of process lists."""
     command = [runtime, "run", "--rm", "--name", _name(launch.key), "--network=host", "--ipc=host"]
+    own = {name: value for name, value in account.variables().items() if name in _CLIENTS_OWN}
     if os.path.basename(runtime) == "docker":
         command += [
             f"--user={account.uid}:{account.gid}",
@@ -56,8 +59,9 @@ def container_command(
         if memory := launch.requests.get("memory"):
             command.append(f"--memory={memory // UNIT}")
     else:
-        # It then stays in the task's own cgroup.
-        command.append("--cgroups=disabled")
+        # It then stays in the task's own cgroup, and does not warn that it must.
+        command += ["--cgroups=disabled", "--cgroup-manager=cgroupfs", "--log-level=error"]
+        own |= _NO_SESSION_BUS
         command += [f"--device=nvidia.com/gpu={device}" for device in launch.gpus]
     if not launch.gpus:
         command.append("--env=NVIDIA_VISIBLE_DEVICES=void")
@@ -70,7 +74,6 @@ def container_command(
     command += [
         f"--env={name}={env[name]}" if name in _CLIENTS_OWN else f"--env={name}" for name in env
     ]
-    own = {name: value for name, value in account.variables().items() if name in _CLIENTS_OWN}
     passed = {name: value for name, value in env.items() if name not in _CLIENTS_OWN}
     return [*command, str(launch.image), *launch.command[1:], *launch.args], passed | own
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -83,6 +84,14 @@ def address_toward(broker: Address) -> str:
     return socket.gethostname()
 
 
-def interface_with(address: str) -> str | None:
-    found = psutil.net_if_addrs().items()
-    return next((name for name, held in found if any(a.address == address for a in held)), None)
+def interface_with(address: str, routes: Path = Path("/proc/net/route")) -> str | None:
+    """For a name that resolves to loopback here, that of the default route."""
+    with suppress(OSError):
+        resolved = {found[4][0] for found in socket.getaddrinfo(address, None)}
+        for name, held in psutil.net_if_addrs().items():
+            if any(each.address in resolved for each in held):
+                if name != "lo" or Address(address, 0, False).is_loopback:
+                    return name
+        rows = map(str.split, routes.read_text().splitlines())
+        return next((row[0] for row in rows if row[1] == row[7] == "00000000"), None)
+    return None

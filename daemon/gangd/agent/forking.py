@@ -50,8 +50,9 @@ class Forking:
             str(folder.identity),
             str(cgroup) if cgroup else None,
             None if account.is_ours else (account.uid, account.gid, account.groups),
-            ["/bin/sh", "-c", self._script, "gangd-task", *arguments],
-            env,
+            # By environment, or the whole script would fill every process list.
+            ["/bin/sh", "-c", 'eval "$GANGD_WRAPPER"', "gangd-task", *arguments],
+            env | {"GANGD_WRAPPER": self._script},
         )
         assert self._forker.stdin and self._forker.stdout
         # If the forker dies meanwhile, the run's folder tells whether it started.

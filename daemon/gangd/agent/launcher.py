@@ -103,13 +103,12 @@ class LocalLauncher:
     def _members(self, folder: RunFolder) -> list[int]:
         """The run's live processes, without its wrapper."""
         wrapper, is_running = folder.wrapper()
+        found = set(trees.descendants(wrapper) if is_running else ())
         if self._cgroups:
-            found = self._cgroups.pids(folder.path.name)
-        elif is_running:
-            found = trees.descendants(wrapper)
-        else:
-            found = trees.session(wrapper) if wrapper else []
-        return [pid for pid in found if pid != wrapper and trees.running(pid)]
+            found.update(self._cgroups.pids(folder.path.name))
+        elif wrapper and not is_running:
+            found.update(trees.session(wrapper))
+        return [pid for pid in sorted(found) if pid != wrapper and trees.running(pid)]
 
     async def signal_tree(self, path: str, number: int) -> int:
         signalled = 0

@@ -5,6 +5,7 @@
 # watches, standard output is the task's output file, and standard error is its status file.
 exec 3>&2 4<&0 </dev/null 2>/dev/null
 trap : HUP INT TERM
+unset GANGD_WRAPPER
 
 refuse() {
     echo "error $1" >&3
