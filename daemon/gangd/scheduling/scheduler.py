@@ -104,14 +104,18 @@ class Scheduler:
         """Put the jobs that changed through the lifecycle, and into or out of the backlog."""
         cluster = self.cluster
         lifecycle = Lifecycle(cluster, self.journal.decide, now_ms)
-        while cluster.jobs_to_review:
-            jobs = sorted(cluster.jobs_to_review, key=lambda job: job.seq)
-            for job in jobs:
-                cluster.jobs_to_review.pop(job, None)
-                if cluster.jobs.get(job.name) is job:
-                    self._timers.set(job.name, lifecycle.review(job))
-                    self._unreported[job] = None
-                self.backlog.update(job)
+        # Always the oldest next, so that the order is the same after a restart, which reviews all.
+        due: list[tuple[int, Job]] = []
+        while due or cluster.jobs_to_review:
+            if cluster.jobs_to_review:
+                changed, cluster.jobs_to_review = cluster.jobs_to_review, {}
+                for job in changed:
+                    heappush(due, (job.seq, job))
+            _, job = heappop(due)
+            if cluster.jobs.get(job.name) is job:
+                self._timers.set(job.name, lifecycle.review(job))
+                self._unreported[job] = None
+            self.backlog.update(job)
 
     def snapshot(self) -> Snapshot:
         cluster = self.cluster
