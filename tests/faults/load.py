@@ -71,10 +71,14 @@ class Load:
     async def _submit(self, user):
         async with Client(self._broker, sender=user) as client:
             while not self._is_stopping:
-                await self._room.acquire()
-                name = next(self._names)
-                reply = await client.send(job(name, 2, role=self._role, max_retries=5))
-                self.replied[name] = reply.seq
+                names = []
+                while not names or (len(names) < 10 and not self._room.locked()):
+                    await self._room.acquire()
+                    names.append(next(self._names))
+                jobs = [job(name, 2, role=self._role, max_retries=5) for name in names]
+                replies = await client.send_all(jobs)
+                assert all(reply.seq for reply in replies)
+                self.replied |= {name: r.seq for name, r in zip(names, replies, strict=True)}
 
     async def _hear(self, admin):
         async for record in admin.decisions():
@@ -116,7 +120,7 @@ async def kill_again_and_again(load, victims, random, kills):
     """Each dies while work flows, and the next only once work flows again."""
     for victim in itertools.islice(itertools.cycle(victims), kills):
         await load.progress(5)
-        await asyncio.sleep(random.uniform(0, 0.05))
+        await asyncio.sleep(random.uniform(0, 0.2))
         victim.kill()
         victim.start()
     await load.progress(5)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gangd.mqtt.client import Client, Subscriber
 from tests.faults.load import Load, kill_again_and_again
-from tests.server.wire import job, logged, node, serve
+from tests.server.wire import Wire, job, logged, node, serve
 from tests.support.processes import PATIENCE_S, free_port, gangd, program, wait_until
 
 
@@ -48,13 +48,14 @@ async def test_a_subscriber_misses_nothing_that_default_mosquitto_drops(services
     jobs = [job(f"j{n}") for n in range(1_000)]
     async with asyncio.timeout(PATIENCE_S), Subscriber(broker.url) as subscriber:
         await subscriber.send(node("n1", 1_000))
+        await subscriber.send(jobs[0])
         decisions = subscriber.decisions()
-        sending = asyncio.ensure_future(subscriber.send_all(jobs))
-        await asyncio.sleep(0.01)
-        # Blocking the loop keeps this subscriber from reading, so the broker's queue overflows.
+        heard = [(await anext(decisions)).seq for _ in range(2)]
+        # This blocks the loop, so the subscriber reads nothing and the broker's queue overflows.
+        with Wire(broker.port, topics=["reply/ann"]) as ann:
+            ann.accepted(*jobs[1:], sender="ann")
         broker.wait_for("Outgoing messages are being dropped")
-        await sending
-        heard = [(await anext(decisions)).seq for _ in range(2 * len(jobs))]
+        heard += [(await anext(decisions)).seq for _ in range(2 * len(jobs) - 2)]
     assert heard == [record["seq"] for record in logged(daemon.data) if "prev" in record]
 
 

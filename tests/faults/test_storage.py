@@ -11,19 +11,8 @@ import pytest
 from gangd.mqtt.client import Subscriber
 from gangd_schemas.errors import RefusedError
 from tests.faults.load import Load
-from tests.server.wire import Wire, about, job, logged, node, serve
+from tests.server.wire import about, job, logged, node, serve
 from tests.support.processes import PATIENCE_S, gangd, wait_until
-
-
-@pytest.fixture
-def broker(services):
-    return services.tuned_mosquitto()
-
-
-@pytest.fixture
-def client(broker):
-    with Wire(broker.port) as wire:
-        yield wire
 
 
 def test_on_a_full_disk_events_are_refused_until_there_is_room(services, broker, client):

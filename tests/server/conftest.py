@@ -6,6 +6,17 @@ from tests.server.wire import Wire, embedded_broker, serve
 from tests.support.processes import Services
 
 
+@pytest.fixture
+def broker(services):
+    return services.tuned_mosquitto()
+
+
+@pytest.fixture
+def client(broker):
+    with Wire(broker.port) as wire:
+        yield wire
+
+
 @pytest.fixture(scope="package", params=["mosquitto", "amqtt"])
 def wire(request, tmp_path_factory):
     """One daemon for many tests, each of which keeps to names of its own."""

@@ -1,26 +1,16 @@
 """`gangd serve` as a process: starts, signals, rivals, reconnects and metrics."""
 
 import json
+import resource
 import signal
 import stat
 import urllib.error
 import urllib.request
 
-import pytest
+import psutil
 
 from tests.server.wire import Wire, about, job, logged, node, serve
 from tests.support.processes import free_port, wait_until
-
-
-@pytest.fixture
-def broker(services):
-    return services.tuned_mosquitto()
-
-
-@pytest.fixture
-def client(broker):
-    with Wire(broker.port) as wire:
-        yield wire
 
 
 def test_after_kill_9_the_will_is_sent_and_a_restart_changes_nothing(services, broker, client):
@@ -146,14 +136,17 @@ def test_metrics_show_the_cluster_and_health_follows_the_broker(services, broker
     wait_until(lambda: fetch(port, "/healthz") == (503, "not connected to the broker\n"))
 
 
-def test_what_is_past_a_limit_is_refused_by_name(services, broker, client):
-    serve(services, broker.url)
+def test_what_is_past_a_limit_is_refused_by_name_under_a_memory_cap(services, broker, client):
+    process = psutil.Process(serve(services, broker.url).process.pid)
     client.until_online()
+    client.accepted(job("warm-up"))
+    cap = process.memory_info().data + 256 * 2**20
+    process.rlimit(resource.RLIMIT_DATA, (cap, cap))
     huge = json.dumps(job("huge", id="huge", role={"env": {"A": "x" * 2**21}})).encode()
     payloads = {
         "the message is over": b" " * (16 * 2**20 + 1),
         "the event is over": huge,
-        "the array is over": b"[" + b"0," * 50_000 + b"0]",
+        "the array is over": b"[" + b"0," * 8_000_000 + b"0]",
     }
     for cause, payload in payloads.items():
         (reply,) = client.exchange(payload)

@@ -95,6 +95,7 @@ def test_junk_on_the_daemons_own_topics_is_ignored(wire):
 
 
 def test_a_sender_with_an_unsafe_name_is_refused(wire):
+    wire.publish("in/" + "x" * (2**16 - 1 - len("gangd/in/")), held("unsafe"))
     assert "sender" in wire.refused(held("unsafe"), sender="-rf")["message"]
 
 

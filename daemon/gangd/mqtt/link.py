@@ -71,8 +71,40 @@ class Link(Protocol):
         """Have the broker send the listener what it retains under a wildcard, once."""
 
 
+class _ResetAwareClient(aiomqtt.Client):
+    """uvloop reads a socket once more after a reset, and then never again.
+
+    If that read finds a message, aiomqtt would wait out two keepalives on a dead connection.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        paho: Any = self._client
+        read_some = paho.loop_read
+
+        def read() -> None:
+            while not read_some() and _is_reset(paho.socket()):
+                pass
+
+        paho.loop_read = read
+
+    def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
+        def write() -> None:
+            if client.socket() is sock and not client.loop_write() and client.want_write():
+                self._loop.add_writer(sock.fileno(), client.loop_write)
+
+        self._loop.call_soon_threadsafe(write)
+
+
+def _is_reset(sock: socket.socket | None) -> bool:
+    try:
+        return sock is not None and not sock.getpeername()
+    except OSError:
+        return True
+
+
 def new_client(broker: Broker, address: Address, **options: Any) -> aiomqtt.Client:
-    return aiomqtt.Client(
+    return _ResetAwareClient(
         address.host,
         address.port,
         username=broker.login,

@@ -134,6 +134,9 @@ class Daemon:
     def _on_inbound(self, topic: str, payload: bytes) -> None:
         sender = last_level(topic)
         error = None
+        if len(sender) > limits.TEXT_LENGTH:
+            # The topic of a reply might be longer than MQTT allows.
+            return
         if not is_sender(sender):
             error = RefusedError("invalid", f"{quoted(sender)} is not a valid sender's name")
         elif sender.startswith(NODE_PREFIX) and self._heard_from_node(sender, payload):

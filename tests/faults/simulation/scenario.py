@@ -20,7 +20,7 @@ from tests.faults.simulation.network import Weather
 from tests.faults.simulation.promise import ENDED
 from tests.faults.simulation.world import BROKER, World
 
-FAULTS_LAST_S = 20
+FAULTS_START_WITHIN_S = 14.0
 CONVERGES_WITHIN_S = 180
 _CPUS = 4
 _PREEMPTING = msgspec.structs.replace(DEFAULT_CONFIG, actions=("enqueue", "allocate", "preempt"))
@@ -129,7 +129,7 @@ class _Scenario:
         self._heard.append(record)
 
     async def _strike(self, fault):
-        await asyncio.sleep(self._random.uniform(0.01, FAULTS_LAST_S * 0.7))
+        await asyncio.sleep(self._random.uniform(0.01, FAULTS_START_WITHIN_S))
         self._faults[fault.__name__.removeprefix("_fault_")] += 1
         await fault(self._random.choice((0.2, 2, 5, 12)))
 

@@ -1,0 +1,3 @@
+from tests.server.conftest import broker, client
+
+__all__ = ["broker", "client"]
