@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+from importlib.resources import files
 
 import pytest
 
@@ -86,6 +88,15 @@ def test_a_node_beside_the_broker_gives_its_peers_no_loopback_address(monkeypatc
         "eno1 00000000 0102A8C0 0003 0 0 0 00000000\n"
     )
     assert discovery.interface_with("head", tmp_path / "route") == "eno1"
+
+
+def test_a_task_runs_to_its_end_when_its_output_cannot_be_written():
+    script = files("gangd.agent").joinpath("wrapper.sh").read_text()
+    command = ["/bin/sh", "-c", script, "gangd-task", "/", "seq", "200000"]
+    with open("/dev/full", "w") as full:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": full, "stderr": subprocess.PIPE}
+        said = subprocess.run(command, text=True, check=True, timeout=60, **streams).stderr
+    assert said.splitlines() == ["started", "exit 0", "clean"]
 
 
 def test_ended_runs_go_oldest_first_by_age_and_by_size(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ _FILES = files("gangd.agent")
 class Forking:
     def __init__(self) -> None:
         lines = _FILES.joinpath("wrapper.sh").read_text().splitlines()
-        self._script = "\n".join(line for line in lines if not line.startswith("#"))
+        self._script = "\n".join(line for line in lines if not line.lstrip().startswith("#"))
         self._forker = self._new_forker()
 
     def _new_forker(self) -> subprocess.Popen[bytes]:

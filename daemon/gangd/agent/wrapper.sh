@@ -33,7 +33,8 @@ esac
     echo >&4
 } | {
     trap '' HUP INT TERM
-    /bin/cat || exec /bin/cat >/dev/null
+    # Unlike cat, it reads on when the disk is full, so that the task gets no SIGPIPE.
+    LC_ALL=C exec /usr/bin/tee /dev/null
 }
 
 # This process is a subreaper, so whatever the task left behind is now its child.
