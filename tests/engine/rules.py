@@ -84,7 +84,10 @@ def reason_is_true(lab, job):
     if job.active_binds():
         assert job.condition.phase == "Running"
         return
+    assert reason is not Reason.NOT_TRIED
     if job.binds or job.promise or job.started_ms is not None:
+        return
+    if any(group.shape.is_social for group in job.groups):
         return
     nodes = [node for node in cluster.nodes.values() if node.status != "Lost"]
     empty = [Machine(node) for node in nodes]

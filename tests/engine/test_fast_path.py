@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from gangd.scheduling.room import Nodes
 from gangd.scheduling.scoring import Scorer
 from gangd.scheduling.sleepers import Sleepers
 from gangd_schemas.records import JobBound
@@ -67,13 +66,13 @@ def wander_log(seed, config=None, queues=chance.QUEUES):
 @pytest.mark.parametrize("seed", chance.seeds(15))
 def test_cached_scores_equal_scoring_every_node_for_every_task(seed, monkeypatch):
     config = plugins("binpack", "fragmentation", "nodeorder", "resource-strategy-fit")
+    monkeypatch.setattr("gangd.scheduling.plugins.fragmentation._MANY_NODES", 1)
     fast = wander_log(seed, config)
+    monkeypatch.undo()
     monkeypatch.setattr(Scorer, "_run", lambda *_: 1)
     monkeypatch.setattr(
         "gangd.scheduling.room.ShapeCache.get",
-        lambda cache, request: cache._compute(
-            request, Nodes(cache._room.layout, slice(None), cache._room.free, cache._room.gpus)
-        ),
+        lambda cache, request: cache._compute(request, cache._room.nodes(slice(None))),
     )
     assert wander_log(seed, config) == fast
     assert any(isinstance(record, JobBound) for record in fast)

@@ -87,7 +87,7 @@ def test_claimants_start_once_their_victims_stop_and_evictions_come_to_an_end(se
 
 def test_wandering_reaches_every_kind_of_decision():
     kinds = set()
-    for seed in range(12):
+    for seed in range(25):
         wander = Wander(seed)
         for _ in range(STEPS):
             wander.step()

@@ -28,8 +28,8 @@ def sometimes(rng, chance, **fields):
 
 
 def config(rng):
-    if rng.random() < 0.3:
-        return None
+    if rng.random() < 0.45:
+        return rng.choice([None, {"actions": "enqueue, allocate, preempt, reclaim, backfill"}])
     names = [name for name in OPTIONAL_PLUGINS if rng.random() < 0.5]
     names += rng.choice([["proportion"], ["proportion"], ["capacity"], []])
     rng.shuffle(names)
@@ -43,7 +43,7 @@ def config(rng):
 
 
 def node(rng, name):
-    resources = {"cpu": rng.choice([2, 4, 4, 8]), "memory": rng.choice([4, 8])}
+    resources = {"cpu": rng.choice([2, 4, 6, 8]), "memory": rng.choice([4, 8])}
     effect = rng.choice(["NoSchedule", "PreferNoSchedule", "NoExecute"])
     return {
         "type": "node.joined",
@@ -84,6 +84,9 @@ def role(rng, name, most_replicas=3):
         **sometimes(rng, 0.15, tolerations=[{"key": "special"}]),
         **sometimes(rng, 0.07, gates=["g"]),
         **sometimes(rng, 0.3, command=["true"]),
+        **sometimes(rng, 0.1, labels={"app": "db"}),
+        **sometimes(rng, 0.04, affinity=[{"labels": {"app": "db"}, "within": "rack"}]),
+        **sometimes(rng, 0.05, anti_affinity=[{"labels": {"app": "db"}}]),
     }
 
 
@@ -106,6 +109,9 @@ def job(rng, name):
     for each in roles:
         each.update(sometimes(rng, 0.2, min_available=rng.randint(1, each["replicas"])))
         each.update(sometimes(rng, 0.2, on_failure=rng.choice(["RestartPod", "Continue"])))
+    if len(roles) > 1 and rng.random() < 0.15:
+        roles[1].update(depends_on=["p"], min_available=0)
+        return fields
     event = rng.choice(["PodFailed", "PodEvicted", "TaskCompleted"])
     action = rng.choice(["RestartJob", "RestartTask", "CompleteJob", "AbortJob"])
     return fields | {

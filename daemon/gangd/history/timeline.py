@@ -46,9 +46,8 @@ class JobTrace:
     history: list[Record] = field(default_factory=list)
 
     def wait_ms(self, end_ms: int) -> int:
-        """Until its first bind, or for as long as it has waited."""
-        until_ms = end_ms if self.ended_ms is None else self.ended_ms
-        return (self.spans[0].start_ms if self.spans else until_ms) - self.spec.time_ms
+        """In all, before each of its runs."""
+        return sum((end_ms if w.end_ms is None else w.end_ms) - w.start_ms for w in self.waits)
 
     def fold(self, record: Record) -> None:
         now_ms = record.time_ms

@@ -77,7 +77,11 @@ class Nodes:
     @property
     def gpus(self) -> Ints:
         """Free thousandths, with a row a node and a column a device."""
-        return self._gpus[self.index]
+        return self._gpus
+
+    def some(self, positions: Ints) -> "Nodes":
+        index = np.arange(len(self.layout))[self.index][positions]
+        return Nodes(self.layout, index, self._free[:, positions], self._gpus[positions])
 
     def copies(self, request: Request) -> Ints:
         """How many tasks of this shape each node could take."""
@@ -138,7 +142,7 @@ class Room:
         return Room(self.layout, self.free.copy(), self.gpus.copy())
 
     def nodes(self, index: Index) -> Nodes:
-        return Nodes(self.layout, index, self.free[:, index], self.gpus)
+        return Nodes(self.layout, index, self.free[:, index], self.gpus[index])
 
     def copies(self, request: Request) -> Ints:
         """The cache's own array: read it, and don't keep it."""

@@ -8,6 +8,7 @@ from gangd.scheduling.layout import Floats, Mask, Request
 from gangd.scheduling.placement import Slot, take
 from gangd.scheduling.policy import Policy
 from gangd.scheduling.room import Nodes, Room, ShapeCache, tightest_devices
+from gangd_schemas.quantities import UNIT
 
 NO_FIT = -np.inf
 _SHUNNED_PENALTY = 1e10
@@ -47,12 +48,14 @@ class Scorer:
                 if np.isnan(scores[row]):
                     raise ValueError("a plugin gave a score that is not a finite number")
                 break
+            tasks = 1 if request.fraction else self._run(room, request, row, scores, count)
             if request.shape.gpu:
-                slot = Slot(request, row, 1, self._devices(room, request, row))
+                for _ in range(tasks):
+                    gpus = self._devices(room, request, row)
+                    slots.append(take(room, Slot(request, row, 1, gpus)))
             else:
-                slot = Slot(request, row, self._run(room, request, row, scores, count))
-            slots.append(take(room, slot))
-            count -= slot.tasks
+                slots.append(take(room, Slot(request, row, tasks)))
+            count -= tasks
         return slots
 
     def _run(self, room: Room, request: Request, row: int, scores: Floats, count: int) -> int:
@@ -69,7 +72,11 @@ class Scorer:
         free = np.repeat(room.free[:, row : row + 1], count - 1, axis=1)
         for column, amount in request.takes:
             free[column] -= taken * amount
-        ahead = self._total(request, Nodes(room.layout, np.full(count - 1, row), free, room.gpus))
+        gpus = np.repeat(room.gpus[row : row + 1], count - 1, axis=0)
+        if request.shape.gpu:
+            whole = room.gpus[row] == UNIT
+            gpus[whole & (whole.cumsum() <= taken[:, None] * request.shape.devices)] = 0
+        ahead = self._total(request, Nodes(room.layout, np.full(count - 1, row), free, gpus))
         wins = (ahead > earlier) & (ahead >= later)
         return count if wins.all() else 1 + int(wins.argmin())
 

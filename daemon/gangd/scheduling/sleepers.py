@@ -2,6 +2,8 @@
 
 A cohort sleeps while one number proves that it cannot start: the free total of a resource, the most
 of it on one node, or what is left of a capability. It wakes when that number has grown enough.
+One that fails only node by node sleeps until anything is released.
+
 Only the best sleeper of each queue stays in line, since it may be due a reservation.
 """
 
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gangd.cluster.queue import Queue
 from gangd.cluster.shape import add
+from gangd.scheduling.placement import capacity_for
 from gangd.scheduling.plugin import Key
 from gangd.scheduling.quota import over_capability
 from gangd_schemas.quantities import Amounts
@@ -30,11 +33,16 @@ class _Gauge(NamedTuple):
     on_one_node: bool = False
 
     def read(self, cycle: Cycle) -> float:
+        if self is _RELEASES:
+            return cycle.cluster.room_version
         if self.queue:
             name = str(self.resource)
             return self.queue.capability[name] - self.queue.committed(name)
         totals, largest = cycle.snapshot.future.summary()
         return (largest if self.on_one_node else totals)[int(self.resource)]
+
+
+_RELEASES = _Gauge("releases")
 
 
 class Sleepers:
@@ -130,4 +138,6 @@ def _proof_of_no_start(cycle: Cycle, cohort: Cohort) -> tuple[_Gauge, int] | Non
     demand = [(room.layout.request(shape), tasks) for shape, tasks in need.mixes[0].demand]
     if lack := room.surely_lacks(demand):
         return _Gauge(lack.column, None, lack.on_one_node), lack.amount
+    if any(capacity_for(room, request, None) < tasks for request, tasks in demand):
+        return _RELEASES, cycle.cluster.room_version + 1
     return None

@@ -17,6 +17,7 @@ _STARVED_COUNTS_FOR = 0.5
 # The largest nodes, if they are this rare, are opened last: a whole-node task may need just them.
 _RARE_SHARE = 0.1
 _OPENING_A_RARE_NODE_LOSES = 2 * UNIT
+_MANY_NODES = 64
 _FEEDS = ("cpu", "memory")
 
 
@@ -48,15 +49,24 @@ class _Typical:
         scarcity = devices.sum() / np.maximum(open_to_it, 1) * (open_to_it > 0)
         weights = np.rint(counts / counts.sum() * scarcity * 2**20).astype(np.int64)
         self.weights: Ints = allowed * weights
+        self.kinds = _codes(np.column_stack([layout.capacity.T, np.packbits(allowed, axis=1)]))
+        """Nodes of one kind score the same while they are empty."""
         self.is_rare = _rare_nodes(layout)
         self.total_weight = max(1, int(weights.sum()))
+
+
+def _codes(rows: Ints) -> Ints:
+    """The same for equal rows, and rising with their order."""
+    order = np.lexsort(rows.T[::-1])
+    codes = np.zeros(len(rows), dtype=np.int64)
+    codes[order[1:]] = np.diff(rows[order], axis=0).any(axis=1).cumsum()
+    return codes
 
 
 def _rare_nodes(layout: Layout) -> Mask:
     devices = layout.capacity[WHOLE_GPUS]
     feeds = [layout.capacity[layout.columns[name]] for name in _FEEDS if name in layout.columns]
-    _, kind = np.unique(-np.column_stack([devices, *feeds]), axis=0, return_inverse=True)
-    kind = kind.ravel()
+    kind = _codes(-np.column_stack([devices, *feeds]))
     in_nodes_as_large = np.bincount(kind, devices).cumsum()[kind]
     rare: Mask = in_nodes_as_large <= _RARE_SHARE * devices.sum()
     return rare
@@ -109,6 +119,19 @@ class Fragmentation(Plugin):
         typical = self._typical(nodes)
         if typical is None:
             return None
+        if len(nodes) < _MANY_NODES:
+            return self._score(typical, shape, nodes)
+        # Packing leaves most nodes full or empty. The full need no score, and the empty share one.
+        scores, is_empty = np.zeros(len(nodes)), nodes.is_empty
+        fitting = nodes.copies(nodes.layout.request(shape)) > 0
+        used, empty = np.flatnonzero(fitting & ~is_empty), np.flatnonzero(fitting & is_empty)
+        kinds = typical.kinds[nodes.index][empty]
+        _, first, kind = np.unique(kinds, return_index=True, return_inverse=True)
+        found = self._score(typical, shape, nodes.some(np.concatenate([used, empty[first]])))
+        scores[used], scores[empty] = found[: len(used)], found[len(used) :][kind]
+        return scores
+
+    def _score(self, typical: _Typical, shape: Shape, nodes: Nodes) -> Floats:
         pieces = _pieces(nodes)
         idle = pieces.sum(axis=1)
         now, then = _Outlook(typical, nodes, {}), _Outlook(typical, nodes, dict(shape.requests))
