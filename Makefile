@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed
+	$(BIN)/gangd demo
+
+test: .venv/installed-test
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+lint: .venv/installed-test .venv/installed-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# BENCH names some benchmarks, and TRACES the folder of the public traces.
+bench: .venv/installed-test
+	$(BIN)/python -m tests.bench $(BENCH) $(if $(TRACES),--traces "$(TRACES)")
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-%: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
