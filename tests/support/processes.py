@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 GANGD = (sys.executable, "-P", "-m", "gangd")
 PATIENCE_S = 60
 
@@ -33,9 +35,11 @@ def is_listening(port):
 
 
 def program(name):
-    """Fails rather than skips, so that a bare machine cannot pass without the real part."""
+    """Skips the test where it is missing, unless REQUIRE_PROGRAMS is set, as it is in CI."""
     found = shutil.which(name) or shutil.which(name, path="/usr/sbin:/usr/local/sbin:/sbin")
-    assert found, f"{name} is not installed; .ci/run lists the packages that the tests need"
+    if not found:
+        give_up = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") else pytest.skip
+        give_up(f"{name} is not installed; .ci/run lists the packages")
     return found
 
 

@@ -107,7 +107,7 @@ def _detail(job: JobView, now_ms: int) -> str:
         )
     cause = job.message.partition(". ")[2].partition(" By time limits")[0]
     if job.expected_start_ms is not None:
-        cause += f" Starts within {format_duration(max(0, job.expected_start_ms - now_ms))}."
+        cause += f" Expected within {format_duration(max(0, job.expected_start_ms - now_ms))}."
     return cause if job.reason == job.phase else f"{job.reason}: {cause}"
 
 

@@ -135,7 +135,7 @@ def _with_start(cycle: Cycle, job: Job, verdict: Verdict) -> Verdict:
     if start_ms is None:
         return verdict
     wait = format_duration(start_ms - cycle.now_ms)
-    return verdict._replace(cause=f"{verdict.cause} By time limits, it starts within {wait}.")
+    return verdict._replace(cause=f"{verdict.cause} By time limits, it should start within {wait}.")
 
 
 def _describe(excess: Excess) -> str:
