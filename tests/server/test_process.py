@@ -101,7 +101,8 @@ def test_a_second_daemon_gives_way_unless_it_has_a_folder_and_prefix_of_its_own(
     assert "is in use by another daemon" in same_folder.output
     assert "another daemon already serves the prefix 'gangd'" in same_prefix.output
     assert logged(same_prefix.data) == []
-    assert {status.get("epoch") for status in client.on("status")} == {epoch}
+    assert {status["epoch"] for status in client.on("status") if status["online"]} == {epoch}
+    wait_until(lambda: client.on("status")[-1]["online"], "the loser's will to be corrected")
     with Wire(broker.port, prefix="site/b") as neighbour:
         assert neighbour.until_online()["epoch"] != epoch
         assert neighbour.query("nodes.read") == []

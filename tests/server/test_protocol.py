@@ -151,6 +151,7 @@ def test_listings_page_by_name_and_are_never_logged(wire):
         ]
     assert wire.query("job.read", job=names[0])["phase"] == "SchedulingGated"
     assert wire.query("job.read", job="nowhere") is None
+    assert "Gates hold 1 task: g" in json.dumps(wire.query("why.read", job=names[0]))
     assert logged(wire.daemon.data) == before
 
 
