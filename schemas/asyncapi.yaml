@@ -283,6 +283,11 @@ components:
       properties:
         type:
           enum: [cycle.ran]
+        only:
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+          default: null
         seq: {type: integer, readOnly: true}
         time_ms: {type: integer, readOnly: true}
       required: [type, seq, time_ms]

@@ -1,14 +1,16 @@
 """Events and a time in, records out. The daemon, the simulator and the replay all drive this."""
 
 from gangd import VERSION
+from gangd.cluster.job import PENDING
 from gangd.cluster.journal import Journal
+from gangd.cluster.lifecycle import Lifecycle
 from gangd.cluster.state import Cluster
 from gangd.cluster.validation import validate
 from gangd.scheduling.policy import Policy
 from gangd.scheduling.scheduler import Scheduler
 from gangd_schemas.base import Record
 from gangd_schemas.errors import GangdError
-from gangd_schemas.events import Event
+from gangd_schemas.events import Event, JobCancelled, JobSubmitted
 from gangd_schemas.records import ConfigLoaded, Observation
 
 
@@ -34,8 +36,22 @@ class Engine:
 
     def accept(self, event: Event, sender: str, now_ms: int) -> Event:
         """Fold an event and return it as logged, or raise RefusedError and change nothing."""
+        if isinstance(event, JobSubmitted | JobCancelled):
+            self.conclude(event.name if isinstance(event, JobSubmitted) else event.job, now_ms)
         validate(self.cluster, event, sender)
         return self._journal.append(event, now_ms, sender=sender)
+
+    def conclude(self, name: str, now_ms: int) -> None:
+        """End a job now if it is over, so that its name is free and a cancellation is too late."""
+        job = self.cluster.jobs.get(name)
+        if (
+            job
+            and job.ended_ms is None
+            and not job.binds
+            and (job.cancelled or job.counts[PENDING] == 0)
+        ):
+            self._journal.begin_cycle(now_ms, only=name)
+            Lifecycle(self.cluster, self._journal.decide, now_ms).review(job)
 
     def observe(self, observation: Observation, now_ms: int) -> None:
         self._journal.append(observation, now_ms)

@@ -91,6 +91,9 @@ class CycleFailed(Observation, frozen=True, tag="cycle.failed"):
 class CycleRan(Record, frozen=True, tag="cycle.ran"):
     """The decisions up to the next record of another kind came from one cycle."""
 
+    only: str | None = None
+    """The one job whose end was settled, ahead of an event that depends on it."""
+
 
 class Decision(Record, frozen=True):
     """A fact once it is logged: recovery folds it and never decides it again."""

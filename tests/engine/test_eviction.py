@@ -155,3 +155,26 @@ def test_victims_are_as_few_as_will_do(seed):
     lab.finish_stopping()
     assert sum(lab.evicted().values()) == (fewest or 0)
     assert bool(lab.running("urgent")) == (fewest is not None)
+
+
+def test_a_claimant_can_evict_in_the_cycle_that_releases_its_next_role():
+    lab = Lab(EVICTING)
+    lab.node("n1", cpu=2)
+    lab.submit("low", role(cpu=1))
+    later = role(1, {"role": "later", "depends_on": ["main"], "min_available": 0})
+    lab.submit("urgent", role(2, {"min_available": 1}, cpu=1), later, priority=5)
+    lab.finish_stopping()
+    assert lab.running("urgent") == 3
+
+
+def test_a_promise_ends_with_the_expired_one_whose_victim_it_counted_on():
+    lab = Lab(EVICTING)
+    lab.node("n1", cpu=2)
+    lab.submit("low", role(cpu=2))
+    lab.submit("older", role(cpu=1), priority=1, gates=["wait"])
+    lab.submit("younger", role(cpu=1), priority=1)
+    lab.wait(100)
+    lab.send("gate.removed", job="older", gate="wait")
+    assert len(lab.cluster.promised) == 2
+    lab.wait(200)
+    assert not lab.cluster.promised

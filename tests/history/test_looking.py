@@ -65,6 +65,10 @@ def test_events_filter_by_job_node_type_and_range(simulated):
     assert found("--type", "job.submitted", "--since", "100s", "--until", "200s") == [
         ("job.submitted", "urgent")
     ]
+    with pytest.raises(GangdError, match="unknown job 'nobody' in seq 1 to"):
+        found("--job", "nobody")
+    with pytest.raises(GangdError, match="--since is after --until"):
+        found("--since", "9", "--until", "3")
     assert found("--since", "2", "--until", "3") == [("node.joined", "n1"), ("node.joined", "n2")]
 
 

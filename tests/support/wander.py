@@ -84,7 +84,10 @@ class Wander:
                 {"type": "tasks.added", "tasks": [chance.role(rng, rng.choice("pq"), 1)]},
             ]
         )
-        self._accept(event | {"job": f"j{rng.randrange(self._submitted + 1)}"})
+        name = f"j{rng.randrange(self._submitted + 1)}"
+        self._accept(event | {"job": name})
+        if rng.random() < 0.3:
+            self._accept(chance.job(rng, name) | {"queue": rng.choice(self._queues)})
 
     def _pass_time(self):
         lab = self.lab

@@ -100,6 +100,10 @@ def events(
     with LogReader(data) as reader, suppress(KeyboardInterrupt):
         first = _first_wanted(reader, since) if since else reader.first_seq
         last = resolve(reader, until, clamp=True)[0] if until else None
+        if last is not None and since and first > last + (not since.strip().isdecimal()):
+            raise GangdError("--since is after --until")
+        if job and not follow and not reader.latest_submission(job) and reader.first_seq == 1:
+            raise GangdError(f"unknown job {quoted(job)} in seq 1 to {reader.last_seq}")
         # Which tasks are on a node is known only from their binds, which may be earlier.
         on_node, after = (_OnNode(node), reader.first_seq - 1) if node else (None, first - 1)
         while True:

@@ -224,8 +224,10 @@ def export(data: Path, output: Path, since: str | None, until: str | None) -> No
     from gangd.history.what_if import read_recording
 
     with LogReader(data) as reader:
-        since_ms = resolve(reader, since)[1] if since else None
-        recording = read_recording(reader, _last_seq(reader, until))
+        first_seq, since_ms = resolve(reader, since) if since else (0, None)
+        if first_seq > ((last_seq := _last_seq(reader, until)) or first_seq):
+            raise GangdError("--since is after --until")
+        recording = read_recording(reader, last_seq)
     if since_ms is not None and since_ms > recording.timeline.end_ms:
         raise GangdError(f"--since is after the last record, of {clock(recording.timeline.end_ms)}")
     scenario = scenario_of(recording, since_ms)

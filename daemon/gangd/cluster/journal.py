@@ -26,6 +26,7 @@ class Journal:
         self._cluster = cluster
         self._records: list[Record] = []
         self._now_ms = 0
+        self._only: str | None = None
         self.decisions = 0
         """How many the current cycle has made."""
         self._growing: dict[str, tuple[int, list[Placement]]] = {}
@@ -41,8 +42,8 @@ class Journal:
         records, self._records = self._records, []
         return records
 
-    def begin_cycle(self, now_ms: int) -> None:
-        self._now_ms, self.decisions = now_ms, 0
+    def begin_cycle(self, now_ms: int, only: str | None = None) -> None:
+        self._now_ms, self._only, self.decisions = now_ms, only, 0
 
     def end_cycle(self) -> None:
         for name in list(self._growing):
@@ -55,7 +56,7 @@ class Journal:
 
     def decide(self, decision: Decision) -> None:
         if not self.decisions:
-            self.append(CycleRan(), self._now_ms)
+            self.append(CycleRan(self._only), self._now_ms)
         self.decisions += 1
         if isinstance(decision, Published):
             if isinstance(decision, JobEvicted):

@@ -27,7 +27,7 @@ from gangd_schemas.records import (
 FIRST_BACKOFF_MS = 1_000
 LONGEST_BACKOFF_MS = 300_000
 # A rank may take this long to crash over a peer that was already declared lost.
-LOSS_EXCUSES_FOR_MS = 60_000
+LOSS_EXCUSES_FOR_MS = 10_000
 ENDED_JOBS_KEPT = 1_000
 ENDED_TASKS_KEPT = 200_000
 

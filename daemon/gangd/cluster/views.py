@@ -2,7 +2,9 @@
 
 from collections import Counter
 
+from gangd.cluster.conditions import condition_for
 from gangd.cluster.job import BOUND, FAILED, PENDING, SUCCEEDED, Job
+from gangd.cluster.lifecycle import out_of_line
 from gangd.cluster.node import Node
 from gangd.cluster.queue import Queue
 from gangd.cluster.shape import total_of
@@ -13,6 +15,9 @@ from gangd_schemas.views import JobView, NodeView, QueueView
 
 def job_view(job: Job, expected_start_ms: int | None = None) -> JobView:
     condition = job.condition
+    # A gate or a dependency can go without the reason changing, and so without a new record.
+    if job.ended_ms is None and (verdict := out_of_line(job)):
+        condition = condition_for(job, verdict)
     return JobView(
         name=job.name,
         submitted=job.seq,

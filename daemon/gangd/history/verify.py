@@ -49,7 +49,7 @@ class _Verifier:
         is_decision = isinstance(record, Decision)
         if not (self._expected or is_decision):
             if isinstance(record, CycleRan):
-                self._run_cycle(record.time_ms)
+                self._run_cycle(record.time_ms, record.only)
                 if not self._expected:
                     return None
             elif self._owes_cycle and (record is None or record.time_ms > self.cluster.time_ms):
@@ -61,10 +61,13 @@ class _Verifier:
             self._take_input(record)
         return None
 
-    def _run_cycle(self, now_ms: int) -> None:
-        self._engine.run_cycle(now_ms)
+    def _run_cycle(self, now_ms: int, only: str | None = None) -> None:
+        if only:
+            self._engine.conclude(only, now_ms)
+        else:
+            self._engine.run_cycle(now_ms)
         self._expected.extend(self._engine.drain())
-        self._owes_cycle = False
+        self._owes_cycle = bool(only)
 
     def _match(self, record: Record | None) -> Difference | None:
         expected = self._expected.popleft() if self._expected else None

@@ -122,6 +122,7 @@ class Rerun(Simulator):
         if isinstance(record, events.JobSubmitted):
             after = tuple(names.get(name, name) for name in record.after)
             names.pop(record.name, None)
+            self.engine.conclude(record.name, self.now_ms)
             if record.name in jobs and not jobs[record.name].is_gone:
                 names[record.name] = f"{record.name[:48]}.{record.seq}"
             return replace(record, name=names.get(record.name, record.name), after=after)

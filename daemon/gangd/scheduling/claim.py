@@ -29,6 +29,10 @@ class EvictingAction(ABC):
         """Asked before each eviction, with what those before it free."""
         return True
 
+    def could_take_back(self, cycle: Cycle, job: Job) -> bool:
+        """Whether a job of another queue might evict this one as soon as it was bound."""
+        return False
+
     def __call__(self, cycle: Cycle) -> None:
         for job in cycle.jobs_in_order():
             self.claim(cycle, job)

@@ -78,7 +78,7 @@ class Cycle:
         for plugin in self.policy.task_released:
             for bind in binds:
                 plugin.task_released(bind)
-        self._scheduler.review(self.now_ms)
+        self._scheduler.review_job(binds[0].job, self.now_ms)
 
     def wake_at(self, time_ms: int | None) -> None:
         """Ask for a cycle at this time, even if no event comes."""

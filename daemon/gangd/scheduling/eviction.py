@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from gangd.cluster.job import BOUND, Bind, Job
-from gangd.cluster.node import Contact
+from gangd.cluster.node import Contact, Node
 from gangd.cluster.queue import Queue
 from gangd.cluster.shape import add
 from gangd.scheduling.plugin import Freed, Plugin
@@ -14,7 +14,7 @@ from gangd.scheduling.room import Room
 from gangd_schemas.quantities import Amounts
 
 Cost = tuple[int, int]
-"""The highest priority among the victims, then how many tasks stop."""
+"""How many tasks stop, then the highest priority among them."""
 
 
 @dataclass(slots=True, eq=False)
@@ -45,23 +45,26 @@ class Unit:
 
 def cost_of(units: Iterable[Unit]) -> Cost:
     binds = {bind for unit in units for bind in unit.binds}
-    return max((bind.job.priority for bind in binds), default=-(2**63)), len(binds)
+    return len(binds), max((bind.job.priority for bind in binds), default=0)
 
 
 def sets_that_free(
-    units: list[Unit], short: Amounts, fewer_than: int, most: int
+    units: list[Unit], short: Amounts, most_tasks: int, most_units: int
 ) -> Iterator[list[Unit]]:
-    """The sets of at most `most` units and under so many tasks that make up a shortfall."""
-    for position, unit in enumerate(units if most else ()):
-        if unit.size < fewer_than:
+    """The sets within these bounds that make up a shortfall. Of units that are alike, the first."""
+    seen = set()
+    for position, unit in enumerate(units):
+        first = unit.binds[0]
+        kind = (unit.job, unit.is_whole, first.node, first.task.group, first.gpus)
+        if unit.size <= most_tasks and kind not in seen:
+            seen.add(kind)
             left = {name: amount - unit.amount(name) for name, amount in short.items()}
             if max(left.values(), default=0) <= 0:
                 yield [unit]
-            if most > 1:
-                later = sets_that_free(
-                    units[position + 1 :], left, fewer_than - unit.size, most - 1
-                )
-                yield from ([unit, *rest] for rest in later)
+            if most_units > 1:
+                later = units[position + 1 :]
+                for rest in sets_that_free(later, left, most_tasks - unit.size, most_units - 1):
+                    yield [unit, *rest]
 
 
 @dataclass(slots=True, eq=False)
@@ -137,6 +140,14 @@ class Eviction:
         if candidate.job in self._whole or candidate.job in self.barred:
             return []
         units = list(self.singles(candidate, binds)) if candidate.surplus else []
+        return [*units, candidate.whole] if candidate.whole else units
+
+    def units_on_each_node(self, candidate: Candidate) -> list[Unit]:
+        """Not all of these can go together, since each node offers all of the job's surplus."""
+        by_node: dict[Node, list[Bind]] = {}
+        for bind in candidate.binds:
+            by_node.setdefault(bind.node, []).append(bind)
+        units = [unit for binds in by_node.values() for unit in self.singles(candidate, binds)]
         return [*units, candidate.whole] if candidate.whole else units
 
     def add_all(self, units: list[Unit]) -> bool:

@@ -26,6 +26,7 @@ class Line:
     ) -> None:
         self._cycle = cycle
         self._first = first
+        self._evicting = cycle.policy.evicting
         self._heaps: dict[Queue, list[_Entry]] = {}
         self._queue_keys: dict[Queue, Key] = {}
         self._listed: set[Cohort] = set()
@@ -86,7 +87,12 @@ class Line:
         if queue not in self._queue_keys:
             self._queue_keys[queue] = [p.queue_key(queue) for p in self._cycle.policy.queue_key]
         best = self._heaps[queue][0]
-        return best[0], self._queue_keys[queue], best[2]
+        # A job that would only be evicted again lets those go first that would evict it.
+        jobs = best[-1].jobs
+        at_risk = jobs and any(
+            each.could_take_back(self._cycle, jobs[0]) for each in self._evicting
+        )
+        return best[0], bool(at_risk), self._queue_keys[queue], best[2]
 
     def _forget_keys(self, root: Queue) -> None:
         for queue in root.subtree():

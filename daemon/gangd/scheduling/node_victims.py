@@ -80,7 +80,7 @@ def lowest_keys(
     allowed, least = both(request.allowed, within), tasks.tolist()
     rows = {layout.rows[node]: node for node in lowest if node.takes_tasks}
     return [
-        ((lowest[node], least[row], *youngest[node]), row)
+        ((least[row], lowest[node], *youngest[node]), row)
         for row, node in rows.items()
         if allowed is None or allowed[row]
     ]
@@ -122,4 +122,4 @@ def cheapest_on_node(
     gained = min(room.copies() - before, most)
     priority = max(unit.job.priority for unit in units)
     youngest = min(unit.age for unit in units)
-    return (priority, sum(unit.size for unit in units) / gained, *youngest), units[::-1]
+    return (sum(unit.size for unit in units) / gained, priority, *youngest), units[::-1]

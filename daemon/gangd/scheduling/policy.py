@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from gangd.scheduling.plugin import Arguments, Key, Plugin
 from gangd_schemas.config import Config, PluginConfig
@@ -13,6 +13,7 @@ from gangd_schemas.errors import GangdError, quoted, suggestion
 
 if TYPE_CHECKING:
     from gangd.cluster.job import Job
+    from gangd.scheduling.claim import EvictingAction
     from gangd.scheduling.cycle import Cycle
 
 Action = Callable[["Cycle"], None]
@@ -52,6 +53,11 @@ class Policy:
         self.config = config
         self.notices: list[str] = []
         self.actions: dict[str, Action] = {name: _load("action", name) for name in config.actions}
+        self.evicting: list[EvictingAction] = [
+            cast("EvictingAction", action)
+            for action in self.actions.values()
+            if hasattr(action, "jobs_at_risk")
+        ]
         self.plugins = {entry.name: self._build(entry) for entry in config.plugins}
         self.usage_half_life_ms = max(
             (plugin.usage_half_life_ms for plugin in self.plugins.values()), default=0

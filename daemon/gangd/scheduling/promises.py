@@ -22,11 +22,11 @@ def settle_promises(cycle: Cycle) -> None:
             cycle.journal.decide(PromiseEnded(job.name))
         elif placements := _placements_now(cycle, job):
             cycle.journal.bind(job, placements)
-            cycle.commits += 1
         elif job.promise_until_ms <= cycle.now_ms:
             cycle.journal.decide(PromiseEnded(job.name, expired=True))
         else:
             continue
+        cycle.commits += 1
         cycle.backlog.update(job)
 
 

@@ -43,3 +43,23 @@ def into_guarantees(
             if amounts.get(name, 0) > max(available, 0):
                 return Excess(None, name, amounts[name], max(available, 0))
     return None
+
+
+def deficits(
+    policy: Policy, queue: Queue, amounts: Amounts, freed: Freed
+) -> dict[tuple[Queue | None, str], int]:
+    """How far these amounts go past each limit on a queue; negative where they stay within it."""
+    found: dict[tuple[Queue | None, str], int] = {
+        (level, name): level.committed(name)
+        - freed.get(level, {}).get(name, 0)
+        + amounts[name]
+        - limit
+        for level in queue.path
+        for name, limit in level.capability.items()
+        if amounts.get(name)
+    }
+    for plugin in policy.headroom:
+        for name, available in plugin.headroom(queue, freed).items():
+            if amounts.get(name):
+                found[None, name] = amounts[name] - available
+    return found

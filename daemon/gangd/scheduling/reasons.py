@@ -11,6 +11,7 @@ from gangd.scheduling.fitting import Fitting
 from gangd.scheduling.need import Mix
 from gangd.scheduling.quota import Excess, into_guarantees, over_capability
 from gangd.scheduling.shortfall import why_not_now
+from gangd.scheduling.statement import is_stuck
 from gangd_schemas.quantities import format_amount, format_duration
 from gangd_schemas.records import Phase, Reason
 
@@ -81,7 +82,7 @@ def surplus_cause(cycle: Cycle, job: Job) -> str:
         return f"Gates hold the rest: {some_of(gates)}."
     if held := [group.role for group in job.groups if not group.released]:
         return f"Waiting for the roles that {some_of(held)} depends on to start."
-    return "The rest waits for tasks to stop."
+    return "The rest was stopped, and waits to run again."
 
 
 def _excess(cycle: Cycle, job: Job, mix: Mix) -> Excess | None:
@@ -124,7 +125,12 @@ def verdict_in_line(cycle: Cycle, cohort: Cohort) -> Verdict:
     elif reason is Reason.NOT_TRIED:
         cause = "It fits, but no action in the config has placed it."
     elif not job.can_bind:
+        # No record follows when they have stopped, so say what will still be true then.
         cause = f"Waiting for {plural(len(job.binds), 'task')} of its last run to stop."
+        if not Fitting(cycle.policy, job, cohort.need, cycle.snapshot.future).fits():
+            cause = why_not_now(cycle.snapshot.future, job, cohort.need)
+        elif not is_stuck(job):
+            cause = "Its last run was stopped, and the room is kept for another job."
     else:
         cause = why_not_now(cycle.snapshot.unoccupied, job, cohort.need)
     return Verdict(Phase.INQUEUE, reason, cause)

@@ -17,11 +17,12 @@ import numpy as np
 
 from gangd.cluster.job import Bind, Job
 from gangd.cluster.queue import Queue
+from gangd.cluster.shape import Requests, add
 from gangd.scheduling.fitting import Fitting
 from gangd.scheduling.layout import SLOTS, Floats, Ints, Mask, Request
-from gangd.scheduling.need import Need
 from gangd.scheduling.placement import Slot, fill_rows
-from gangd.scheduling.quota import over_capability
+from gangd.scheduling.plugin import Freed
+from gangd.scheduling.quota import deficits, into_guarantees, over_capability
 from gangd.scheduling.room import Room
 from gangd_schemas.quantities import Amounts
 from gangd_schemas.records import JobFirstInLine
@@ -49,15 +50,68 @@ def _ends_in_order(jobs: Iterable[Job]) -> Iterator[tuple[int, list[Bind]]]:
 @dataclass
 class _Held:
     start_ms: int | None
-    spare: Room
-    """The idle room that the holder will not need."""
+    spare: Room | None
+    """The idle room that the holder will not need; None if it holds no nodes."""
+    freed: dict[Queue, Amounts]
+    """What each queue gives up by the start."""
+
+
+def _note(freed: dict[Queue, Amounts], queue: Queue, amounts: Requests, sign: int) -> None:
+    for level in queue.path:
+        add(freed.setdefault(level, {}), amounts, sign)
 
 
 class _Reservation:
-    def __init__(self, cycle: Cycle, job: Job, need: Need) -> None:
+    """Always keeps what the job needs of its queue's limits, and with `needs_nodes`, room too."""
+
+    def __init__(self, cycle: Cycle, job: Job, *, needs_nodes: bool) -> None:
         self._cycle = cycle
         self.job = job
-        self._need = need
+        self._need = cycle.backlog.cohort_of[job].need
+        self._needs_nodes = needs_nodes
+
+    @cached_property
+    def held(self) -> _Held | None:
+        if self._cycle.cluster.time_limited and (dated := self._dated()):
+            return dated
+        if not self._holds_undated():
+            return None
+        if not self._needs_nodes:
+            return _Held(None, None, {})
+        snapshot = self._cycle.snapshot
+        room = snapshot.usable.copy()
+        if not self._fitting(room).place(self._fill_from_idle, preferred=False):
+            return None
+        idle, usable = snapshot.idle, snapshot.usable
+        spare = idle.copy()
+        spare.limit_to(idle.free - usable.free + room.free, idle.gpus - usable.gpus + room.gpus)
+        return _Held(None, spare, {})
+
+    @cached_property
+    def _has_limits(self) -> bool:
+        return bool(self._deficits({}))
+
+    def _deficits(self, freed: Freed) -> dict[tuple[Queue | None, str], int]:
+        return deficits(self._cycle.policy, self.job.queue, self._need.least, freed)
+
+    def keeps_quota_from(self, job: Job, amounts: Amounts) -> bool:
+        """Whether the holder would be further over a limit at its start if this job ran."""
+        if job is self.job or not self._has_limits or not self.held or self.ends_in_time(job):
+            return False
+        freed = {queue: dict(each) for queue, each in self.held.freed.items()}
+        before = self._deficits(freed)
+        _note(freed, job.queue, tuple(amounts.items()), -1)
+        return any(n > max(before.get(limit, 0), 0) for limit, n in self._deficits(freed).items())
+
+    def note_commit(self, job: Job, amounts: Amounts) -> None:
+        if self._has_limits and self.held and self.ends_in_time(job):
+            _note(self.held.freed, job.queue, tuple(amounts.items()), 1)
+
+    def ends_in_time(self, job: Job) -> bool:
+        if self.held is None or self.held.start_ms is None or job.time_limit_ms is None:
+            return False
+        from_ms = self._cycle.now_ms if job.started_ms is None or job.spec.array else job.started_ms
+        return from_ms + job.time_limit_ms <= self.held.start_ms
 
     def _holds_undated(self) -> bool:
         holds = [
@@ -67,55 +121,33 @@ class _Reservation:
             self._cycle.wake_at(hold.until_ms)
         return bool(holds)
 
-    def ends_in_time(self, job: Job, start_ms: int | None) -> bool:
-        if start_ms is None or job.time_limit_ms is None:
-            return False
-        fresh = job.started_ms is None or job.spec.array
-        return (
-            self._cycle.now_ms if fresh else job.started_ms or 0
-        ) + job.time_limit_ms <= start_ms
-
-
-class _RoomReservation(_Reservation):
-    @cached_property
-    def held(self) -> _Held | None:
-        snapshot = self._cycle.snapshot
-        if self._cycle.cluster.time_limited and (dated := self._dated()):
-            return dated
-        if not self._holds_undated():
-            return None
-        room = snapshot.usable.copy()
-        if not self._fitting(room).place(self._fill_from_idle, preferred=False):
-            return None
-        idle, usable = snapshot.idle, snapshot.usable
-        spare = idle.copy()
-        spare.limit_to(idle.free - usable.free + room.free, idle.gpus - usable.gpus + room.gpus)
-        return _Held(None, spare)
-
     def _fitting(self, room: Room) -> Fitting:
         return Fitting(self._cycle.policy, self.job, self._need, room)
 
     def _dated(self) -> _Held | None:
         cycle = self._cycle
-        room = cycle.snapshot.future.copy()
-        columns = room.layout.columns
+        room, freed = cycle.snapshot.future.copy(), dict[Queue, Amounts]()
         # Totals rule most moments out, without a pass over the nodes for each.
-        totals = np.maximum(room.free, 0).sum(axis=1, dtype=np.float64).tolist()
-        short = {
-            n: a - int(totals[columns[n]] * (1 + 1e-9)) for n, a in self._need.least.items() if a
-        }
+        totals, columns = room.summary()[0], room.layout.columns
+        short = {n: a - int(totals[columns[n]]) for n, a in self._need.least.items() if a}
         for end_ms, binds in _ends_in_order(cycle.cluster.time_limited):
             for bind in binds:
                 room.release(bind)
+                if self._has_limits:
+                    _note(freed, bind.job.queue, bind.shape.requests, 1)
                 for name, amount in bind.shape.requests:
                     if name in short:
                         short[name] -= amount
+            if self._has_limits and max(self._deficits(freed).values(), default=0) > 0:
+                continue
+            if not self._needs_nodes:
+                return _Held(end_ms, None, freed)
             if max(short.values(), default=0) > 0:
                 continue
             if self._fitting(room).place(self._fill_from_released, preferred=False):
                 spare = cycle.snapshot.idle.copy()
                 spare.limit_to(room.free, room.gpus)
-                return _Held(end_ms, spare)
+                return _Held(end_ms, spare, freed)
         return None
 
     def _fill_from_released(
@@ -171,51 +203,20 @@ class _RoomReservation(_Reservation):
         return slots
 
 
-class _QuotaReservation(_Reservation):
-    """For a job that waits for its queue's capability, and so has no use for nodes yet."""
-
-    def __init__(self, cycle: Cycle, job: Job, need: Need, level: Queue) -> None:
-        super().__init__(cycle, job, need)
-        self.level = level
-
-    @cached_property
-    def held(self) -> tuple[int | None, Amounts] | None:
-        """Its start, and how much of the capability it will not need."""
-        level, least = self.level, self._need.least
-        spare = {
-            name: limit - level.committed(name) - least[name]
-            for name, limit in level.capability.items()
-            if least.get(name)
-        }
-        later = dict(spare)
-        for end_ms, binds in _ends_in_order(j for q in level.subtree() for j in q.running):
-            for name, amount in (request for bind in binds for request in bind.shape.requests):
-                if name in later:
-                    later[name] += amount
-            if min(later.values(), default=0) >= 0:
-                return end_ms, later
-        return (None, spare) if self._holds_undated() else None
-
-    def spare_for(self, job: Job) -> Amounts | None:
-        if job is self.job or self.level not in job.queue.path or self.held is None:
-            return None
-        return None if self.ends_in_time(job, self.held[0]) else self.held[1]
-
-
 class Reservations:
     """One for room in the cluster, and one for each capability that a job waits on."""
 
     def __init__(self, cycle: Cycle) -> None:
         self._cycle = cycle
-        self._room: _RoomReservation | None = None
-        self._quotas: dict[Queue, _QuotaReservation] = {}
+        self._room: _Reservation | None = None
+        self._by_capability: dict[Queue, _Reservation] = {}
+        self._all: list[_Reservation] = []
         self._limited_at = -1
         self.may_apply = False
 
     @property
     def holders(self) -> list[Job]:
-        found = [self._room, *self._quotas.values()]
-        return [reservation.job for reservation in found if reservation and reservation.held]
+        return [reservation.job for reservation in self._all if reservation.held]
 
     @property
     def holds_room(self) -> bool:
@@ -229,18 +230,30 @@ class Reservations:
         cohort = cycle.backlog.cohort_of[job]
         if cohort in cycle.held_back or not self.could_serve(job):
             return
-        need = cohort.need
-        if (excess := over_capability(job.queue, need.least)) and excess.queue:
-            if excess.queue in self._quotas:
+        least = cohort.need.least
+        if (excess := over_capability(job.queue, least)) and excess.queue:
+            if excess.queue in self._by_capability:
                 return
-            self._quotas[excess.queue] = _QuotaReservation(cycle, job, need, excess.queue)
-        elif self._room or cycle.fits_idle(job):
+            reservation = self._by_capability[excess.queue] = self._for_capability(job)
+        elif self._room or (
+            cycle.fits_idle(job) and not into_guarantees(cycle.policy, job.queue, least)
+        ):
             return
         else:
-            self._room = _RoomReservation(cycle, job, need)
+            reservation = self._room = _Reservation(cycle, job, needs_nodes=True)
+        self._all.append(reservation)
         self.may_apply = True
         if job.first_in_line_ms is None:
             cycle.journal.decide(JobFirstInLine(job.name))
+
+    def _for_capability(self, job: Job) -> _Reservation:
+        """Nodes are kept only for a dated start: its queue may stay full for any length of time."""
+        if not (self._room or self._cycle.fits_idle(job)):
+            both = _Reservation(self._cycle, job, needs_nodes=True)
+            if both.held and both.held.start_ms is not None:
+                self._room = both
+                return both
+        return _Reservation(self._cycle, job, needs_nodes=False)
 
     def could_serve(self, job: Job) -> bool:
         """Whether a plugin would grant it a reservation, and waiting could bring it the room."""
@@ -260,9 +273,9 @@ class Reservations:
         reservation = self._room
         if reservation is None or reservation.job is job or reservation.held is None:
             return None
-        if reservation.ends_in_time(job, reservation.held.start_ms):
-            return None
         spare, idle = reservation.held.spare, self._cycle.snapshot.idle
+        if spare is None or reservation.ends_in_time(job):
+            return None
         if self._limited_at != self._cycle.commits:
             spare.limit_to(idle.free, idle.gpus)
             self._limited_at = self._cycle.commits
@@ -280,20 +293,11 @@ class Reservations:
         return spare.copy()
 
     def keeps_quota_from(self, job: Job, amounts: Amounts) -> bool:
-        for reservation in self._quotas.values():
-            spare = reservation.spare_for(job) or {}
-            if any(amounts.get(name, 0) > max(left, 0) for name, left in spare.items()):
-                return True
-        return False
+        return any(reservation.keeps_quota_from(job, amounts) for reservation in self._all)
 
     def note_commit(self, job: Job, amounts: Amounts) -> None:
-        for reservation in self._quotas.values():
-            spare = reservation.spare_for(job) or {}
-            for name in spare:
-                spare[name] -= amounts.get(name, 0)
+        for reservation in self._all:
+            reservation.note_commit(job, amounts)
 
     def expected_start_ms(self, job: Job) -> int | None:
-        if self._room and self._room.job is job and self._room.held:
-            return self._room.held.start_ms
-        starts = (r.held[0] for r in self._quotas.values() if r.job is job and r.held)
-        return next(starts, None)
+        return next((r.held.start_ms for r in self._all if r.job is job and r.held), None)

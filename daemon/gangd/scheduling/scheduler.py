@@ -101,21 +101,23 @@ class Scheduler:
         self.unsettled = bool(cycle.commits and (self.backlog.cohorts or cluster.promised))
 
     def review(self, now_ms: int) -> None:
-        """Put the jobs that changed through the lifecycle, and into or out of the backlog."""
+        """Always the oldest next, so that a restart, which reviews all, keeps the order."""
         cluster = self.cluster
-        lifecycle = Lifecycle(cluster, self.journal.decide, now_ms)
-        # Always the oldest next, so that the order is the same after a restart, which reviews all.
         due: list[tuple[int, Job]] = []
         while due or cluster.jobs_to_review:
             if cluster.jobs_to_review:
                 changed, cluster.jobs_to_review = cluster.jobs_to_review, {}
                 for job in changed:
                     heappush(due, (job.seq, job))
-            _, job = heappop(due)
-            if cluster.jobs.get(job.name) is job:
-                self._timers.set(job.name, lifecycle.review(job))
-                self._unreported[job] = None
-            self.backlog.update(job)
+            self.review_job(heappop(due)[1], now_ms)
+
+    def review_job(self, job: Job, now_ms: int) -> None:
+        """Put a job that changed through the lifecycle, and into or out of the backlog."""
+        if self.cluster.jobs.get(job.name) is job:
+            due_ms = Lifecycle(self.cluster, self.journal.decide, now_ms).review(job)
+            self._timers.set(job.name, due_ms)
+            self._unreported[job] = None
+        self.backlog.update(job)
 
     def snapshot(self) -> Snapshot:
         cluster = self.cluster

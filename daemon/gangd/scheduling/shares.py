@@ -9,7 +9,7 @@ from gangd.cluster.job import Job
 from gangd.cluster.queue import Queue
 from gangd.cluster.state import Cluster
 from gangd.scheduling.plugin import Arguments, Freed, Key, Plugin
-from gangd_schemas.quantities import Amounts, format_amount
+from gangd_schemas.quantities import UNIT, Amounts, format_amount
 from gangd_schemas.records import Phase, Reason
 
 
@@ -39,7 +39,9 @@ class Guarantees:
         asked = {queue: amount for queue in queues if (amount := self._asked(queue))}
         together = sum(asked.values())
         for queue, amount in asked.items():
-            self.of[queue] = amount if together <= available else amount * available // together
+            # Half a GPU is no use to a queue that asked for whole ones, and would only sit idle.
+            step = 1 if amount % UNIT else UNIT
+            self.of[queue] = min(amount, amount * available // together // step * step)
             self._share_out(self.of[queue], queue.children)
 
     def headroom(self, queue: Queue, freed: Freed | None) -> int | None:
@@ -56,15 +58,17 @@ class Guarantees:
             return max(self.of[level] - held(level), sum(map(unused, level.children)))
 
         # A queue may always use up a guarantee of its own, or its part of one above it.
-        own, withheld, below = 0, 0, None
+        own, withheld, below, limits = 0, 0, None, []
         for level in queue.path:
             withheld += sum(unused(child) for child in level.children if child is not below)
             own = max(own, self.of.get(level, 0) - held(level) - withheld)
+            if withheld and self._name in level.capability:
+                limits.append(max(own, level.capability[self._name] - held(level) - withheld))
             below = level
         withheld += sum(unused(root) for root in self._roots if root is not below)
         if not withheld:
             return None
-        return max(own, self._total - sum(map(held, self._roots)) - withheld)
+        return min([*limits, max(own, self._total - sum(map(held, self._roots)) - withheld)])
 
 
 class SharingPlugin(Plugin, ABC):

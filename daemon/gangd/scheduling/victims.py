@@ -1,4 +1,4 @@
-"""Choosing whom to evict so that a claimant can start: low priorities first, and few tasks.
+"""Choosing whom to evict so that a claimant can start: as few tasks as will do.
 
 Victims are gathered a node at a time, from the node where one more task of the claimant's costs
 least. Then each is put back unless the claimant needs it. Smaller sets are
@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heappush, nsmallest
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from gangd.cluster.job import Job
 from gangd.cluster.queue import Queue
 from gangd.scheduling.domains import domains_for, is_confined
-from gangd.scheduling.eviction import Candidate, Cost, Eviction, cost_of, sets_that_free
+from gangd.scheduling.eviction import Candidate, Cost, Eviction, Unit, cost_of, sets_that_free
 from gangd.scheduling.fitting import Fitting
 from gangd.scheduling.layout import Mask, Request
 from gangd.scheduling.need import Mix
@@ -29,8 +30,10 @@ if TYPE_CHECKING:
     from gangd.scheduling.cycle import Cycle
 
 _MOST_DOMAINS = 8
-_MOST_UNITS_COMBINED = 12
-_MOST_SETS_TRIED = 100
+_MOST_COMPARED = 4
+_MOST_UNITS_COMBINED = 16
+_MOST_SETS_LISTED = 2000
+_MOST_SETS_TRIED = 200
 
 
 class VictimSearch:
@@ -51,24 +54,27 @@ class VictimSearch:
         self._candidates: dict[Job, Candidate] = {}
 
     def best(self, jobs: list[Job]) -> Eviction | None:
-        """Brings in one priority at a time, so that no higher one suffers than must."""
+        """Brings in one priority at a time. A higher one suffers only if fewer tasks then do."""
         plugins = self._cycle.policy.victims[self._cycle.action]
         by_priority: dict[int, list[Job]] = {}
         for job in jobs:
             by_priority.setdefault(job.priority, []).append(job)
-        short = self._shortfall()
+        # A victim that may preempt in its turn would evict the lower priorities as well.
+        passes_on = "preempt" in self._cycle.policy.actions
+        short, highest = self._shortfall(), max(by_priority, default=0)
+        found: list[Eviction] = []
         for priority in sorted(by_priority):
             for job in by_priority[priority]:
                 for name in short:
                     short[name] -= job.allocated.get(name, 0)
                 if candidate := Candidate.of(plugins, self._claimant, job):
                     self._candidates[job] = candidate
-            if max(short.values(), default=0) > 0:
-                continue
-            found = list(self._evictions())
-            if found:
-                return min(found, key=lambda eviction: cost_of(eviction.units))
-        return None
+            is_due = len(found) < _MOST_COMPARED or priority == highest
+            if is_due and max(short.values(), default=0) <= 0:
+                found += self._evictions()
+                if found and (passes_on or min(cost_of(each.units)[0] for each in found) <= 1):
+                    break
+        return min(found, key=lambda eviction: cost_of(eviction.units), default=None)
 
     def _start(self) -> Eviction:
         return Eviction(self._room.copy(), self._allows)
@@ -85,8 +91,8 @@ class VictimSearch:
                 self._put_back_spare(eviction)
                 best = min(cost_of(eviction.units), best or cost_of(eviction.units))
                 yield eviction
-        if best and best[1] > 1:
-            yield from self._smaller_sets(fewer_than=best[1])
+        if best and best[0] > 1:
+            yield from self._smaller_sets(most_tasks=best[0] - 1)
 
     def _domains(self) -> list[Mask | None]:
         if not is_confined(self._claimant):
@@ -154,23 +160,26 @@ class VictimSearch:
                     eviction.remove(unit)
         return eviction
 
-    def _smaller_sets(self, fewer_than: int) -> Iterator[Eviction]:
+    def _smaller_sets(self, most_tasks: int) -> Iterator[Eviction]:
         """Among few units, any set that frees enough; among many, any one gang."""
-        eviction, short = self._start(), self._shortfall()
-        if len(self._candidates) > _MOST_UNITS_COMBINED:
-            units = [c.whole for c in self._candidates.values() if c.whole]
-        else:
-            units = [unit for c in self._candidates.values() for unit in eviction.units_left(c)]
-        is_few = max(len(units), len(self._candidates)) <= _MOST_UNITS_COMBINED
-        units = [unit for unit in units if int(not is_few) < unit.size < fewer_than]
+        eviction, candidates = self._start(), self._candidates.values()
+        units: list[Unit] = []
+        if is_few := len(candidates) <= _MOST_UNITS_COMBINED:
+            units = [unit for each in candidates for unit in eviction.units_on_each_node(each)]
+        if not (is_few := is_few and len(units) <= _MOST_UNITS_COMBINED):
+            units = [each.whole for each in candidates if each.whole and each.whole.size > 1]
         units.sort(key=lambda unit: (unit.job.priority, *unit.age))
-        sets = list(sets_that_free(units, short, fewer_than, most=len(units) if is_few else 1))
-        for chosen in nsmallest(_MOST_SETS_TRIED, sets, key=cost_of):
-            if eviction.add_all(chosen) and self._has_room(eviction) and not self._excess(eviction):
+        sets = sets_that_free(units, self._shortfall(), most_tasks, len(units) if is_few else 1)
+        for chosen in nsmallest(_MOST_SETS_TRIED, islice(sets, _MOST_SETS_LISTED), key=cost_of):
+            is_allowed = all(self._can_spare(eviction, u) and eviction.add_all([u]) for u in chosen)
+            if is_allowed and self._has_room(eviction) and not self._excess(eviction):
                 yield eviction
                 return
             for unit in list(eviction.units):
                 eviction.remove(unit)
+
+    def _can_spare(self, eviction: Eviction, unit: Unit) -> bool:
+        return unit.is_whole or any(eviction.singles(self._candidates[unit.job], unit.binds))
 
     def _shortfall(self) -> Amounts:
         """What must be freed at the least, wherever it is."""
@@ -196,7 +205,7 @@ class VictimSearch:
                 if unit.frees(short)
             ]
             units.sort(
-                key=lambda unit: (unit.job.priority, unit.size / unit.frees(short), *unit.age)
+                key=lambda unit: (unit.size / unit.frees(short), unit.job.priority, *unit.age)
             )
             count = len(eviction.units)
             for unit in units:

@@ -40,8 +40,8 @@ def why_evicted(reader: LogReader, record: JobEvicted) -> list[str]:
     victims = list(dict.fromkeys(other.job for other in together))
     if len(victims) > 1:
         lines.append(f"Evicted with it: {some_of([name for name in victims if name != job.name])}.")
-    for action in cycle.policy.actions.values():
-        if isinstance(action, EvictingAction) and action.reason is record.reason:
+    for action in cycle.policy.evicting:
+        if action.reason is record.reason:
             lines += _spared(cycle, action, claimant, mix, victims)
     return lines
 

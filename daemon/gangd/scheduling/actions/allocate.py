@@ -1,14 +1,11 @@
 from gangd.cluster.job import Job
-from gangd.scheduling.claim import EvictingAction
 from gangd.scheduling.cycle import Cycle
 from gangd.scheduling.quota import over_capability
 
 
 def allocate(cycle: Cycle) -> None:
     """Place each job's minimum as a whole, best job first; then surplus tasks, one by one."""
-    actions = cycle.policy.actions
-    backfill_follows = "backfill" in actions and "backfill" not in cycle.actions_run
-    evicting = [action for action in actions.values() if isinstance(action, EvictingAction)]
+    backfill_follows = "backfill" in cycle.policy.actions and "backfill" not in cycle.actions_run
     for job in cycle.jobs_in_order():
         if backfill_follows and _is_left_to_backfill(cycle, job):
             cycle.left_to_backfill.append(cycle.backlog.cohort_of[job])
@@ -18,7 +15,7 @@ def allocate(cycle: Cycle) -> None:
                 statement.commit()
                 continue
         # Evicting now spares the jobs behind it a start in room that it would take from them.
-        if not any(action.claim(cycle, job) for action in evicting):
+        if not any(action.claim(cycle, job) for action in cycle.policy.evicting):
             cycle.reservations.offer(job)
 
 

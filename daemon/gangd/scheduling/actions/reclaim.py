@@ -29,22 +29,25 @@ class Reclaim(EvictingAction):
             if all(level.spec.reclaimable for level in theirs) and all(
                 _stays_within(cycle, level, mix.amounts) for level in _apart(home, queue)
             ):
-                above = [_resources_above(cycle, level, {}) for level in theirs]
-                if all(above):
-                    jobs += [job for job in queue.running if self._is_above(cycle, theirs, job, {})]
+                if all(_resources_above(cycle, level, {}) for level in theirs):
+                    jobs += [
+                        j for j in queue.running if self.may_evict_more(cycle, claimant, j, {})
+                    ]
         return jobs
 
     def may_evict_more(self, cycle: Cycle, claimant: Job, victim: Job, freed: Freed) -> bool:
-        return self._is_above(cycle, _apart(victim.queue, claimant.queue), victim, freed)
-
-    def _is_above(self, cycle: Cycle, levels: list[Queue], victim: Job, freed: Freed) -> bool:
         """A job is covered by its queue's share only in the resources that the share names."""
-        for level in levels:
-            named = [name for name in victim.allocated if name in cycle.deserved(level)]
-            above = _resources_above(cycle, level, freed)
-            if not above.intersection(named or victim.allocated):
+        wanted = cycle.backlog.cohort_of[claimant].need.wanted
+        contested = [name for name in victim.allocated if name in wanted]
+        for level in _apart(victim.queue, claimant.queue):
+            named = [name for name in contested if name in cycle.deserved(level)]
+            if not _resources_above(cycle, level, freed).intersection(named or contested):
                 return False
         return True
+
+    def could_take_back(self, cycle: Cycle, job: Job) -> bool:
+        least = cycle.backlog.cohort_of[job].need.least
+        return job.queue.spec.reclaimable and not _stays_within(cycle, job.queue, least)
 
 
 def _apart(queue: Queue, other: Queue) -> list[Queue]:
