@@ -178,3 +178,18 @@ def test_a_promise_ends_with_the_expired_one_whose_victim_it_counted_on():
     assert len(lab.cluster.promised) == 2
     lab.wait(200)
     assert not lab.cluster.promised
+
+
+def test_jobs_that_may_each_evict_the_other_soon_stop():
+    lab = Lab(plugins("capacity", actions="allocate, reclaim"))
+    lab.node("fast", {"labels": {"speed": "fast"}}, cpu=1)
+    lab.node("slow", cpu=2)
+    chief = role(
+        1, {"role": "chief", "min_available": 1, "node_selector": {"speed": "fast"}}, cpu=1
+    )
+    for name in "ab":
+        lab.queue(name, deserved={"cpu": 1})
+        lab.submit(name, chief, role(2, {"min_available": 0}, cpu=1), queue=name)
+    assert any(not lab.finish_stopping() for _ in range(10))
+    assert lab.evicted()
+    assert lab.wait(3599) == []

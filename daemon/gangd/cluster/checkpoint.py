@@ -68,6 +68,9 @@ class _JobFacts(_Saved):
     waiting_since_ms: int
     first_in_line_ms: int | None
     promise_until_ms: int
+    claimed_ms: int | None
+    undone_claims: int
+    claim_undone_ms: int
     started_ms: int | None
     port: int
     incidents: list[Incident]

@@ -11,6 +11,7 @@ from gangd_schemas.records import Placement, Reason
 
 # Below Linux's range of ephemeral ports, so that no outgoing connection takes one.
 _GANG_PORTS, _SINGLE_PORTS = range(20_000, 30_000), range(30_000, 32_000)
+_CLAIM_UNDONE_WITHIN_MS = 600_000
 _INTERRUPTIONS = frozenset({Reason.PREEMPTED, Reason.RECLAIMED, Reason.DRAINED})
 
 
@@ -80,6 +81,14 @@ def promise_ended(cluster: Cluster, record: records.PromiseEnded) -> None:
 def job_evicted(cluster: Cluster, record: records.JobEvicted) -> None:
     job = touch(cluster, record.job)
     cluster.withdraw_promise(job)
+    if record.claimant:
+        cluster.jobs[record.claimant].claimed_ms = record.time_ms
+        if (
+            job.claimed_ms is not None
+            and record.time_ms - job.claimed_ms <= _CLAIM_UNDONE_WITHIN_MS
+        ):
+            job.undone_claims += 1
+            job.claimed_ms, job.claim_undone_ms = None, record.time_ms
     for name in reversed(record.tasks):
         bind = job.binds[name]
         bind.stopping = True

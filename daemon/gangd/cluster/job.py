@@ -190,6 +190,10 @@ class Job:
         self.first_in_line_ms: int | None = None
         self.promise: dict[str, Bind] = {}
         self.promise_until_ms = 0
+        self.claimed_ms: int | None = None
+        """When others were last evicted for it."""
+        self.undone_claims = 0
+        self.claim_undone_ms = 0
 
         self.started_ms: int | None = None
         """When the current run began; None between runs."""

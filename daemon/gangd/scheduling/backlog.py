@@ -62,7 +62,7 @@ class Backlog:
         size, role_minimums = (1, {}) if job.has_minimum else (job.minimum, job.role_minimums)
         key: Hashable = (job.seq, parts, size, job.has_minimum, job.started_ms, len(job.binds))
         if self._policy.groups_twins and not (
-            job.binds or job.promise or job.started_ms is not None
+            job.binds or job.promise or job.started_ms is not None or job.undone_claims
         ):
             spec = job.spec
             traits = (job.priority, job.owner, job.time_limit_ms, spec.sla_waiting_time, spec.array)

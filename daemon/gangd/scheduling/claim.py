@@ -15,6 +15,7 @@ from gangd.scheduling.victims import VictimSearch
 from gangd_schemas.records import Reason
 
 _MOST_MIXES = 4
+_FIRST_PAUSE_MS = 3_600_000
 
 
 class EvictingAction(ABC):
@@ -52,7 +53,7 @@ class EvictingAction(ABC):
     def _evict_for(self, cycle: Cycle, job: Job) -> bool:
         need = cycle.backlog.cohort_of[job].need
         at_risk = [(mix, self.jobs_at_risk(cycle, job, mix)) for mix in need.mixes[:_MOST_MIXES]]
-        if is_stuck(job) or not any(jobs for _, jobs in at_risk):
+        if is_stuck(job) or not any(jobs for _, jobs in at_risk) or _must_pause(cycle, job):
             return False
 
         def affordable(mix: Mix) -> bool:
@@ -79,3 +80,12 @@ class EvictingAction(ABC):
                 cycle.evict(binds, self.reason, job)
             statement.promise(eviction.room, plan)
         return True
+
+
+def _must_pause(cycle: Cycle, job: Job) -> bool:
+    """With several resources or both actions, jobs can each have the right to evict the next."""
+    if job.undone_claims < 2:
+        return False
+    until_ms = job.claim_undone_ms + (_FIRST_PAUSE_MS << min(job.undone_claims - 2, 16))
+    cycle.wake_at(until_ms)
+    return cycle.now_ms < until_ms

@@ -37,7 +37,7 @@ class Reclaim(EvictingAction):
 
     def may_evict_more(self, cycle: Cycle, claimant: Job, victim: Job, freed: Freed) -> bool:
         """A job is covered by its queue's share only in the resources that the share names."""
-        wanted = cycle.backlog.cohort_of[claimant].need.wanted
+        wanted = _scarce_for(cycle, claimant)
         contested = [name for name in victim.allocated if name in wanted]
         for level in _apart(victim.queue, claimant.queue):
             named = [name for name in contested if name in cycle.deserved(level)]
@@ -48,6 +48,16 @@ class Reclaim(EvictingAction):
     def could_take_back(self, cycle: Cycle, job: Job) -> bool:
         least = cycle.backlog.cohort_of[job].need.least
         return job.queue.spec.reclaimable and not _stays_within(cycle, job.queue, least)
+
+
+def _scarce_for(cycle: Cycle, claimant: Job) -> list[str]:
+    """What the cluster as a whole lacks for it; all that it asks for, if it is only scattered."""
+    need, room = cycle.backlog.cohort_of[claimant].need, cycle.snapshot.future
+    totals, columns = room.summary()[0], room.layout.columns
+    short = [
+        name for name, amount in need.least.items() if amount and amount > totals[columns[name]]
+    ]
+    return short or list(need.wanted)
 
 
 def _apart(queue: Queue, other: Queue) -> list[Queue]:
