@@ -118,9 +118,7 @@ def verdict_in_line(cycle: Cycle, cohort: Cohort) -> Verdict:
         mixes = Fitting(cycle.policy, job, cohort.need, cycle.snapshot.idle).mixes()
         cause = _describe(next(filter(None, (_excess(cycle, job, mix) for mix in mixes))))
     elif reason is Reason.RESERVED:
-        holders = (
-            cycle.reservations.holders if cohort in cycle.held_back else cycle.cluster.promised
-        )
+        holders = cycle.reservations.holders if cycle.fits_idle(job) else cycle.cluster.promised
         cause = f"It fits, but the room is kept for {some_of(sorted(h.name for h in holders))}."
     elif reason is Reason.NOT_TRIED:
         cause = "It fits, but no action in the config has placed it."
