@@ -78,7 +78,9 @@ def test_a_task_inherits_no_descriptor_and_no_ignored_signal(admin, capfd):
     admin.submit("clean", "ls /proc/$$/fd; grep -E '^Sig(Ign|Blk)' /proc/self/status")
     admin.ended("clean")
     lines = [line.split()[-1] for line in admin.output("clean", capfd).splitlines()]
-    assert lines == ["0", "1", "2", "0" * 16, "0" * 16]
+    assert lines[:-2] == ["0", "1", "2"]
+    # glibc keeps signals 32 and 33 to itself, and leaves them ignored under make.
+    assert [int(mask, 16) & ~(0b11 << 31) for mask in lines[-2:]] == [0, 0]
 
 
 @pytest.mark.parametrize(

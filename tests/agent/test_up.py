@@ -72,6 +72,22 @@ def test_mosquittos_clients_get_in_with_the_option_files_and_not_without(up):
     assert not done.stdout
 
 
+def test_a_subscriber_hears_only_what_it_subscribed_to(up):
+    up.submit("retained", "true")
+    up.ended("retained")
+    command = [
+        program("mosquitto_sub"),
+        "-t",
+        "gangd/out/condition/retained",
+        "-C",
+        "1",
+        "-F",
+        "%t",
+    ]
+    heard = subprocess.check_output(command, env=environment(XDG_CONFIG_HOME=up.data), timeout=30)
+    assert heard == b"gangd/out/condition/retained\n"
+
+
 def test_the_password_is_in_no_process_list_and_no_log(up):
     top = psutil.Process(up.service.process.pid)
     listed = [word for each in (top, *top.children()) for word in each.cmdline()]

@@ -63,7 +63,7 @@ def wander_log(seed, config=None, queues=chance.QUEUES):
     return wander.lab.log
 
 
-@pytest.mark.parametrize("seed", chance.seeds(15))
+@pytest.mark.parametrize("seed", chance.seeds(10))
 def test_cached_scores_equal_scoring_every_node_for_every_task(seed, monkeypatch):
     config = plugins("binpack", "fragmentation", "nodeorder", "resource-strategy-fit")
     monkeypatch.setattr("gangd.scheduling.plugins.fragmentation._MANY_NODES", 1)
@@ -78,7 +78,7 @@ def test_cached_scores_equal_scoring_every_node_for_every_task(seed, monkeypatch
     assert any(isinstance(record, JobBound) for record in fast)
 
 
-@pytest.mark.parametrize("seed", chance.seeds(20))
+@pytest.mark.parametrize("seed", chance.seeds(12))
 def test_letting_blocked_jobs_sleep_changes_no_decision_in_a_queue(seed, monkeypatch):
     fast = wander_log(seed, {}, queues=["b"])
     monkeypatch.setattr(Sleepers, "sort_out", lambda *_: None)

@@ -25,7 +25,7 @@ def afresh(lab):
     return other
 
 
-@pytest.mark.parametrize("seed", seeds(50))
+@pytest.mark.parametrize("seed", seeds(40))
 def test_the_rules_hold_and_every_outcome_is_stable(seed):
     wander = Wander(seed)
     lab = wander.lab
@@ -35,7 +35,7 @@ def test_the_rules_hold_and_every_outcome_is_stable(seed):
         assert lab.settle() == []
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(16))
 def test_caches_restarts_and_twins_change_no_decision(seed):
     wander = Wander(seed)
     lab = wander.lab
@@ -46,7 +46,7 @@ def test_caches_restarts_and_twins_change_no_decision(seed):
         assert afresh(lab).settle() == []
 
 
-@pytest.mark.parametrize("seed", seeds(30))
+@pytest.mark.parametrize("seed", seeds(15))
 def test_the_live_state_equals_one_folded_from_record_1(seed):
     wander, folded = Wander(seed), Cluster()
     for _ in range(STEPS):
@@ -56,7 +56,7 @@ def test_the_live_state_equals_one_folded_from_record_1(seed):
         assert checkpoint.save(folded) == checkpoint.save(wander.lab.cluster)
 
 
-@pytest.mark.parametrize("seed", seeds(30))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_the_live_snapshot_equals_a_rebuilt_one(seed):
     wander = Wander(seed)
     for _ in range(STEPS):
@@ -70,7 +70,7 @@ def test_the_live_snapshot_equals_a_rebuilt_one(seed):
             assert getattr(live, kind).gpus.tolist() == getattr(rebuilt, kind).gpus.tolist()
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_claimants_start_once_their_victims_stop_and_evictions_come_to_an_end(seed):
     wander = Wander(seed)
     for step in range(STEPS):

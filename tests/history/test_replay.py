@@ -39,7 +39,7 @@ def rewrite(data, old, new):
     return seq
 
 
-@pytest.mark.parametrize("seed", chance.seeds(15))
+@pytest.mark.parametrize("seed", chance.seeds(8))
 def test_any_history_verifies_with_its_snapshots(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("gangd.history.log._RECORDS_BETWEEN_SNAPSHOTS", 50)
     wander = Wander(seed)

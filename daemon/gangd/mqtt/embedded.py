@@ -30,11 +30,21 @@ class OnePassword(BaseAuthPlugin):  # type: ignore[misc]
         password: str = ""
 
 
+class _Server(Amqtt):  # type: ignore[misc]
+    async def _publish_retained_messages_for_subscription(
+        self, subscription: tuple[str, int], session: Any
+    ) -> None:
+        """amqtt sends a new client what everyone else subscribes to, and drops the client if
+        anyone subscribes meanwhile."""
+        if any(each is session for each, _ in self._subscriptions.get(subscription[0], ())):
+            await super()._publish_retained_messages_for_subscription(subscription, session)
+
+
 async def _serve(broker: Broker) -> None:
     (address,) = broker.addresses
     if not (broker.password and address.is_loopback):
         sys.exit("the embedded broker needs a password and a loopback address")
-    server = Amqtt(
+    server = _Server(
         {
             "listeners": {"default": {"type": "tcp", "bind": f"{address.host}:{address.port}"}},
             "plugins": {"gangd.mqtt.embedded.OnePassword": {"password": broker.password}},

@@ -13,6 +13,7 @@ import aiomqtt
 import msgspec
 
 from gangd.mqtt.broker import Address, Broker
+from gangd.waiting import first_of
 from gangd_schemas.errors import GangdError
 
 KEEPALIVE_S = 10
@@ -197,7 +198,8 @@ class MqttLink:
         client = new_client(self._broker, address, queue_type=Direct, will=last_words, timeout=10)
         client.pending_calls_threshold = 2 * _IN_FLIGHT
         async with client:
-            await _subscribe(client, topics)
+            # A pending call notices a disconnection only at its timeout.
+            await first_of(_subscribe(client, topics), _until_disconnected(client))
             self._client, self._queue, self._has_connected = client, asyncio.Queue(), True
             tasks = [
                 asyncio.ensure_future(self._send(client, self._queue)) for _ in range(_IN_FLIGHT)
