@@ -483,7 +483,8 @@ components:
       additionalProperties: false
     HistoryRead:
       title: HistoryRead
-      description: The next records of the latest job of this name, from its submission on.
+      description: The next records of the latest job of this name, or of the one `submitted` at that
+        `seq`.
       type: object
       properties:
         type:
@@ -491,6 +492,16 @@ components:
         job: {type: string}
         after: {type: integer, minimum: 0, maximum: 4611686018427387904, default: 0}
         limit: {type: integer, minimum: 1, maximum: 10000, default: 1000}
+        submitted:
+          anyOf:
+          - {type: integer, minimum: 0, maximum: 4611686018427387904}
+          - {type: 'null'}
+          default: null
+        epoch:
+          anyOf:
+          - {type: string}
+          - {type: 'null'}
+          default: null
         id:
           anyOf:
           - {type: string}

@@ -49,11 +49,13 @@ class JobRead(Query, frozen=True, tag="job.read"):
 
 
 class HistoryRead(Query, frozen=True, tag="history.read"):
-    """The next records of the latest job of this name, from its submission on."""
+    """The next records of the latest job of this name, or of the one `submitted` at that `seq`."""
 
     job: str
     after: Seq = 0
     limit: PageSize = 1000
+    submitted: Seq | None = None
+    epoch: str | None = None
 
 
 class WhyRead(Query, frozen=True, tag="why.read"):

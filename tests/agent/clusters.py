@@ -22,7 +22,7 @@ from gangd.mqtt.client import Client
 from gangd_eventstore.folder import write_private
 from gangd_schemas.codec import encode
 from gangd_schemas.errors import GangdError
-from gangd_schemas.queries import JobRead, NodesRead
+from gangd_schemas.queries import HistoryRead, JobRead, NodesRead
 from gangd_schemas.views import JobView, NodeView
 from tests.support.processes import (
     GANGD,
@@ -130,7 +130,7 @@ class Sender:
         return self.until(name, lambda job: job.ended_ms and not (job.running or job.stopping))
 
     def records(self, name, kind):
-        history = self.ask(lambda client: read_history(client, name))
+        history = self.ask(lambda client: read_history(client, HistoryRead(name)))
         return [json.loads(encode(record)) for record in history if record.type == kind]
 
     def nodes(self):

@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from gangd.cli.describe import read_history
 from gangd.cli.run import parse_array
-from gangd_schemas.errors import GangdError
+from gangd_schemas.errors import GangdError, RefusedError
+from gangd_schemas.queries import HistoryRead
 from tests.agent.clusters import is_alive, until_exists, written
 from tests.agent.conftest import SECRET_OF_THE_AGENT
 from tests.support.processes import GANGD, environment, gangd
@@ -221,3 +223,23 @@ def test_bash_completes_commands_and_the_names_of_jobs(up):
     env = environment(PATH=path, GANGD_DATA=up.data)
     output = subprocess.check_output(["bash", "-c", script], env=env, text=True)
     assert output.split() == ["cancel", "completable"]
+
+
+def test_run_ends_with_its_own_job_when_the_name_is_used_again(up):
+    waiting = up.start("run", "--name", "reused", "--gate", "hold", "true")
+    waiting.wait_for("SchedulingGated")
+    again = {"type": "job.submitted", "name": "reused", "tasks": [{"command": ["true"]}]}
+    up.ask(lambda client: client.send_all([{"type": "job.cancelled", "job": "reused"}, again]))
+    assert waiting.process.wait(30) == 1
+    assert "reused is Cancelled" in waiting.output
+
+
+def test_following_a_job_fails_once_the_log_has_been_restored(up):
+    with pytest.raises(RefusedError, match="the log was restored"):
+        up.ask(lambda client: read_history(client, HistoryRead("any", epoch="earlier")))
+
+
+def test_a_missing_interpreter_is_named_as_a_failed_launch(up, tmp_path):
+    (script := tmp_path / "script").write_text("#!/no/such/interpreter\n")
+    script.chmod(0o755)
+    assert f"{script}: no such interpreter" in up.gangd("run", script, check=False).stderr

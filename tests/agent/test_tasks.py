@@ -88,6 +88,7 @@ def test_a_task_inherits_no_descriptor_and_no_ignored_signal(admin, capfd):
     [
         (["/no/such/program"], {}, "no such command", "/no/such/program"),
         (["true"], {"cwd": "/no/such/folder"}, "no such folder", "/no/such/folder"),
+        (["cd", "/"], {}, "no such command", "cd"),
         (["/etc/passwd"], {}, "not executable", "/etc/passwd"),
         (["true"], {"env_file": "/no/such/file"}, "unreadable env file", "No such file"),
         (["true", "x" * 200_000], {}, "cannot start", "Argument list too long"),

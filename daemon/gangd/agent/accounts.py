@@ -46,15 +46,21 @@ def _account(entry: pwd.struct_passwd) -> Account:
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir)
 
 
+def own_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        # Containers often run under a uid that has no entry.
+        return str(os.geteuid())
+
+
 class Accounts:
     """Without `fallback`, every task runs as this process does."""
 
     def __init__(self, fallback: str | None) -> None:
         self._switches = fallback is not None
         if fallback is None:
-            uid = os.geteuid()
-            name = os.environ.get("USER", str(uid))
-            self.default = Account(name, uid, os.getegid(), os.path.expanduser("~"))
+            self.default = Account(own_name(), os.geteuid(), os.getegid(), os.path.expanduser("~"))
             return
         try:
             self.default = _account(pwd.getpwnam(fallback))

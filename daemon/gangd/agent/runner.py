@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
+from gangd.agent.accounts import own_name
 from gangd.agent.containers import complaint
 from gangd.agent.launcher import Launcher
 from gangd.agent.runs import CANNOT_RUN, KILLED, LOST, STOPPED, Launch, Outcome, RunKey
@@ -188,6 +189,8 @@ def _outcome_of(folder: RunFolder, ran_out_of_memory: bool) -> Outcome:
     said, facts = folder.said(), folder.facts()
     if (error := said.get("error", "")) in _LAUNCH_CODES and facts:
         subject = facts.cwd if error == "no such folder" else facts.program
+        if (account := said.get("account", "")) != own_name():
+            subject = f"{(subject or '')[:800]} (or not open to the account {account[:64]})"
         return Outcome(_LAUNCH_CODES[error], cast(LaunchError, error), subject)
     if error == "cannot start":
         return Outcome(CANNOT_RUN, "cannot start", said.get("detail", "")[:1000])
@@ -198,4 +201,13 @@ def _outcome_of(folder: RunFolder, ran_out_of_memory: bool) -> Outcome:
         return Outcome(code, "out of memory")
     if facts and facts.image and (detail := complaint(code, folder.last_output_lines())):
         return Outcome(code, "cannot start", detail)
+    if code == _LAUNCH_CODES["no such command"] and facts and _exec_failed(folder):
+        if "/" in facts.program:
+            return Outcome(code, "cannot start", f"{facts.program[:800]}: no such interpreter")
+        return Outcome(code, "no such command", facts.program)
     return Outcome(code)
+
+
+def _exec_failed(folder: RunFolder) -> bool:
+    """A shell builtin, or a script whose interpreter is missing, passes the wrapper's checks."""
+    return folder.read_output(0, 100)[1].startswith(b"gangd-task: ")

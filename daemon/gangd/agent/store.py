@@ -79,7 +79,7 @@ class RunFolder:
         return None
 
     def said(self) -> dict[str, str]:
-        """The wrapper's lines: `started`, `exit CODE`, `clean`, `error WHAT` and `detail TEXT`."""
+        """The wrapper's lines: `started`, `exit`, `clean`, `error`, `account` and `detail`."""
         lines = self._read("status").decode(errors="replace").splitlines()
         return {word: rest for word, _, rest in (line.partition(" ") for line in lines)}
 

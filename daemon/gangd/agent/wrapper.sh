@@ -9,6 +9,7 @@ unset GANGD_WRAPPER
 
 refuse() {
     echo "error $1" >&3
+    echo "account $LOGNAME" >&3
     exit
 }
 

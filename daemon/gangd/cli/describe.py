@@ -1,6 +1,7 @@
 """`describe` and `why`."""
 
 import click
+from msgspec.structs import replace
 
 from gangd.cli.options import Place, json_option, with_place
 from gangd.cli.render import age, amounts, clock, print_json, printable, table
@@ -17,11 +18,11 @@ from gangd_schemas.views import JobView, Why
 _Found = tuple[JobView | None, list[Record]]
 
 
-async def read_history(client: Client, job: str, after: int = 0) -> list[Record]:
+async def read_history(client: Client, query: HistoryRead) -> list[Record]:
     history: list[Record] = []
-    while page := await client.query(HistoryRead(job, after), list[AnyRecord]):
+    while page := await client.query(query, list[AnyRecord]):
         history += page
-        after = page[-1].seq
+        query = replace(query, after=page[-1].seq, submitted=query.submitted or page[0].seq)
     return history
 
 
@@ -63,7 +64,7 @@ def describe(place: Place, job: str, as_json: bool, at: str | None) -> None:
 
     async def live(client: Client) -> _Found:
         view = await client.query(JobRead(job), JobView | None)  # type: ignore[arg-type]
-        history = await read_history(client, job)
+        history = await read_history(client, HistoryRead(job))
         if view is None and not history:
             raise await unknown_job(client, job)
         return view, history

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gangd.cli.describe import read_history
 from gangd.cli.render import notify
 from gangd.mqtt.client import Client, NoAnswerError
@@ -13,7 +15,7 @@ from gangd.waiting import Signal, first_of, stop_task
 from gangd_schemas import events, records
 from gangd_schemas.base import Record
 from gangd_schemas.errors import RefusedError
-from gangd_schemas.queries import LogChunk, LogCursor, LogsRead
+from gangd_schemas.queries import HistoryRead, LogChunk, LogCursor, LogsRead
 from gangd_schemas.records import ENDED_PHASES, Condition
 
 _POLL_S = 1.0
@@ -74,6 +76,7 @@ class Follower:
         self._news = Signal()
         self._has_news = self._is_foreign_on_terminal = False
         self._unavailable: set[str] = set()
+        self._epoch: str | None = None
         self.submitted = self.last_seq = 0
         self.condition: Condition | None = None
         self.on_record: Callable[[Record], None] = lambda record: None
@@ -99,9 +102,11 @@ class Follower:
 
     async def catch_up(self) -> None:
         self._has_news = False
-        for record in await read_history(self._client, self._job, self.last_seq):
-            if isinstance(record, events.JobSubmitted) and self.submitted:
-                break
+        which = {"submitted": self.submitted or None, "epoch": self._epoch}
+        query = replace(HistoryRead(self._job, self.last_seq), **which)
+        history = await read_history(self._client, query)
+        self._epoch = self._epoch or self._client.status.epoch
+        for record in history:
             self.last_seq = record.seq
             self._fold(record)
             self.on_record(record)

@@ -204,6 +204,7 @@ async def _run(
         cancel = JobCancelled(
             job=job.name, submitted=submitting.result().seq, epoch=client.status.epoch
         )
+        follower.submitted = cancel.submitted or 0
         if detach:
             click.echo(job.name)
         await follower.catch_up()

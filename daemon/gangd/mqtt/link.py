@@ -91,7 +91,9 @@ class _ResetAwareClient(aiomqtt.Client):
 
     def _on_socket_register_write(self, client: Any, userdata: Any, sock: Any) -> None:
         def write() -> None:
-            if client.socket() is sock and not client.loop_write() and client.want_write():
+            if client.socket() is sock:
+                client.loop_write()
+            if client.socket() is sock and client.want_write():
                 self._loop.add_writer(sock.fileno(), client.loop_write)
 
         self._loop.call_soon_threadsafe(write)

@@ -49,6 +49,11 @@ def _listing(query: queries.Listing, by_name: Mapping[str, T], view: Callable[[T
     return _page(view(by_name[name]) for name in names)
 
 
+def _check_epoch(given: str | None, epoch: str) -> None:
+    if given not in (None, epoch):
+        raise RefusedError("stale", f"the log was restored, and its epoch is now {epoch}")
+
+
 class Queries:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -85,8 +90,7 @@ class Queries:
         raise forbidden(f"{sender} may not send {query.type}")
 
     async def _decisions(self, query: queries.DecisionsRead, epoch: str, last_seq: int) -> Raw:
-        if query.epoch not in (None, epoch):
-            raise RefusedError("stale", f"the log was restored, and its epoch is now {epoch}")
+        _check_epoch(query.epoch, epoch)
         if 0 < query.after < self._ledger.last_archived_out:
             kept = f"the log now holds seq {self._first_seq} to {last_seq}"
             raise RefusedError("compacted", f"what follows seq {query.after} was archived; {kept}")
@@ -94,11 +98,19 @@ class Queries:
         return _page(replace(decode_record(body), epoch=epoch) for body in bodies)
 
     async def _history(self, query: queries.HistoryRead, sender: str, last_seq: int) -> Raw:
-        submitted = await self._log.latest_submission(query.job, last_seq)
+        _check_epoch(query.epoch, self._ledger.epoch)
+        submitted = await self._log.latest_submission(
+            query.job, min(query.submitted or last_seq, last_seq)
+        )
         owner = None
         if submitted is not None:
             first = decode_record((await self._log.bodies(submitted - 1, submitted, 1))[0])
             owner = first.sender if isinstance(first, JobSubmitted) else None
+        if query.submitted:
+            # The name may have been used again since, and by someone else.
+            types = ["job.submitted"]
+            later = await self._log.bodies(query.submitted, last_seq, 1, job=query.job, types=types)
+            last_seq = decode_record(later[0]).seq - 1 if later else last_seq
         after = max(query.after, (submitted or 1) - 1)
         bodies = await self._log.bodies(after, last_seq, query.limit, job=query.job)
         private = sender not in (ADMIN, owner)
