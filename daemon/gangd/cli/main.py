@@ -1,5 +1,6 @@
 """The `gangd` command."""
 
+import gc
 import importlib
 import os
 import sys
@@ -77,6 +78,8 @@ def gangd() -> None:
 def main() -> None:
     # NumPy would start a BLAS thread for each core, and gangd multiplies no matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Full collections walk every task, and little here forms cycles.
+    gc.set_threshold(50_000, 50, 100)
     try:
         gangd(prog_name="gangd")
     except (GangdError, OSError) as error:

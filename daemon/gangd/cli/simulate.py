@@ -1,6 +1,5 @@
 """`simulate` and `check`."""
 
-import gc
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,8 +27,6 @@ def load_scenario(files: Sequence[Path], at_once: bool) -> "Scenario":
     from gangd.simulation.scenario import read_scenario
     from gangd.simulation.traces import read_openb, read_swf, trace_kind
 
-    # A run allocates much and forms few cycles, so collections would only walk it over and over.
-    gc.set_threshold(1_000_000, 50, 100)
     if all(trace_kind(path) == "openb" for path in files):
         return read_openb(files, at_once=at_once)
     if len(files) > 1 or at_once:

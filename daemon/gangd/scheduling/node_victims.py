@@ -65,12 +65,15 @@ def lowest_keys(
     youngest: dict[Node, tuple[int, int, int]] = {}
     shapes = set()
     for candidate in candidates:
-        job = candidate.job
-        for bind in candidate.binds:
-            node, age = bind.node, (-bind.time_ms, -job.seq, -bind.task.rank)
-            shapes.add(bind.shape)
-            lowest[node] = min(lowest.get(node, job.priority), job.priority)
-            youngest[node] = min(youngest.get(node, age), age)
+        job, latest = candidate.job, next(reversed(candidate.binds))
+        age = (-latest.time_ms, -job.seq, -len(job.tasks))
+        for group in job.groups:
+            shapes.add(group.shape)
+        for node in {bind.node: None for bind in candidate.binds}:
+            if node not in lowest or job.priority < lowest[node]:
+                lowest[node] = job.priority
+            if node not in youngest or age < youngest[node]:
+                youngest[node] = age
     layout, wanted = room.layout, room.copies(request) + 1
     tasks = np.zeros(len(layout))
     for name, amount in request.shape.requests:

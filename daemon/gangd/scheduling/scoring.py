@@ -1,6 +1,7 @@
 """Giving each task the node with the best score."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,17 @@ from gangd_schemas.quantities import UNIT
 
 NO_FIT = -np.inf
 _SHUNNED_PENALTY = 1e10
+_LOOK_AHEAD = 256
+
+
+class _Streak(NamedTuple):
+    """The node that took the last lone task. It is sure to win `left` more of the same."""
+
+    room: Room
+    version: int
+    request: Request
+    row: int
+    left: int
 
 
 class Scorer:
@@ -19,6 +31,7 @@ class Scorer:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        self._streak: _Streak | None = None
 
     @cached_property
     def _versions(self) -> list[object]:
@@ -38,6 +51,12 @@ class Scorer:
         """The same nodes as placing one task at a time would pick."""
         if room.scores is None or room.scored_for != self._versions:
             room.scores, room.scored_for = ShapeCache(room, self._total), self._versions
+        is_lone, streak = count == 1 and within is None and not request.shape.gpu, self._streak
+        if not (is_lone and streak and streak[:3] == (room, room.version, request)):
+            streak = None
+        elif streak.left:
+            self._streak = _Streak(room, room.version + 1, request, streak.row, streak.left - 1)
+            return [take(room, Slot(request, streak.row, 1))]
         slots = []
         while count and len(room.layout):
             scores = room.scores.get(request)
@@ -48,6 +67,11 @@ class Scorer:
                 if np.isnan(scores[row]):
                     raise ValueError("a plugin gave a score that is not a finite number")
                 break
+            if is_lone:
+                # Looking ahead pays once a node has won twice running.
+                again = streak and streak.row == row
+                wins = self._run(room, request, row, scores, _LOOK_AHEAD) if again else 1
+                self._streak = _Streak(room, room.version + 1, request, row, wins - 1)
             tasks = 1 if request.fraction else self._run(room, request, row, scores, count)
             if request.shape.gpu:
                 for _ in range(tasks):

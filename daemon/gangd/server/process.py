@@ -1,7 +1,6 @@
 """The daemon as a process: its folder, its signals, and its reports to systemd."""
 
 import asyncio
-import gc
 import logging
 import signal
 import sqlite3
@@ -77,8 +76,6 @@ async def serve(
     loop.add_signal_handler(signal.SIGHUP, lambda: None)
     policy, link = read_policy(config, log.warning), MqttLink(broker)
     prepare(folder)
-    # Full collections walk every task, and little here forms cycles.
-    gc.set_threshold(50_000, 50, 100)
     async with open_writer(folder) as writer:
         ledger = Ledger(writer, policy)
         daemon = Daemon(ledger, link, broker.topics, steady_clock(ledger.cluster.time_ms))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gangd.cluster import checkpoint
 from gangd.cluster.conditions import plural, some_of
+from gangd.cluster.fold_jobs import jobs_forgotten
 from gangd.cluster.job import BOUND, Job
 from gangd.cluster.state import Cluster
 from gangd.scheduling.cycle import Cycle
@@ -19,6 +20,7 @@ from gangd_schemas.checks import check_event
 from gangd_schemas.errors import GangdError
 from gangd_schemas.names import ADMIN
 from gangd_schemas.quantities import GPU, UNIT, format_amount, format_duration, to_quantity
+from gangd_schemas.records import JobsForgotten
 
 _MOST_QUEUES_TRIED = 4
 _MOST_INSTANTS_AHEAD = 200
@@ -34,7 +36,10 @@ class Change(NamedTuple):
 
 class Trials:
     def __init__(self, cluster: Cluster, policy: Policy, name: str, now_ms: int) -> None:
-        self._saved = checkpoint.save(cluster)
+        # Each trial loads a copy, and ended jobs are often most of one.
+        live = checkpoint.load(checkpoint.save(cluster))
+        jobs_forgotten(live, JobsForgotten(tuple(job.name for job in live.gone)))
+        self._saved = checkpoint.save(live)
         self._policy = policy
         self._name = name
         self._now_ms = now_ms
