@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import logging
 import os
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def benchmarks():
 
 def main():
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.disable(logging.WARNING)
     known = benchmarks()
     parser = argparse.ArgumentParser(epilog=f"names: {', '.join(known)}")
     parser.add_argument("names", nargs="*", metavar="NAME")

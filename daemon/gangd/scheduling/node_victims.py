@@ -65,11 +65,11 @@ def lowest_keys(
     youngest: dict[Node, tuple[int, int, int]] = {}
     shapes = set()
     for candidate in candidates:
-        job, latest = candidate.job, next(reversed(candidate.binds))
-        age = (-latest.time_ms, -job.seq, -len(job.tasks))
+        job = candidate.job
         for group in job.groups:
             shapes.add(group.shape)
-        for node in {bind.node: None for bind in candidate.binds}:
+        for node, latest in {bind.node: bind for bind in candidate.binds}.items():
+            age = (-latest.time_ms, -job.seq, -latest.task.rank)
             if node not in lowest or job.priority < lowest[node]:
                 lowest[node] = job.priority
             if node not in youngest or age < youngest[node]:
