@@ -1,6 +1,7 @@
 """Listings, `describe` and `events` from a data folder, and times as people type them."""
 
 import gzip
+import json
 from datetime import datetime
 
 import pytest
@@ -146,3 +147,13 @@ def test_a_refused_event_stops_a_simulation_and_leaves_no_log(tmp_path):
         "gangd: bad.yaml: events[0]: unknown job 'nobody'\n",
     )
     assert not (tmp_path / "data" / "log.sqlite").exists()
+
+
+def test_watch_and_follow_show_what_happens_next(services, tmp_path):
+    place = ("--data", tmp_path / "data", "--broker", services.tuned_mosquitto().url)
+    services.gangd("serve", *place).wait_for("connected")
+    views = [services.gangd("nodes", "--watch", *place), services.gangd("events", "-f", *place[:2])]
+    for name in ("first", "second"):
+        gangd("submit", "-", *place, input=json.dumps(node(name, cpu=1)))
+        for view in views:
+            view.wait_for(name)

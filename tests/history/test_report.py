@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 
 import pytest
@@ -138,6 +139,15 @@ def test_markup_in_any_field_stays_text(browser, tmp_path):
     browser.click("#jobs button")
     assert browser.text("#story h2") == browser.text("#notes") == MARKUP
     assert browser.value("[document.images.length, document.title]") == [0, "gangd report"]
+
+
+def test_blocks_of_uneven_sizes_stay_within_their_node(browser, tmp_path):
+    rng, arrivals = random.Random(1), [Arrival(0, NodeJoined("pool", {"cpu": 100}))]
+    for n in range(600):
+        job = JobSubmitted(f"j{n}", (Role(requests={"cpu": rng.randint(1, 30)}),))
+        arrivals.append(Arrival(n * 1000, job, {EVERY_TASK: [Run(rng.randint(1, 12) * 1000)]}))
+    browser.open(write_page(tmp_path / "r.html", arrivals))
+    assert browser.value("lanes[0].top / WHOLE_NODE") == 1
 
 
 def test_ten_thousand_jobs_can_be_searched_and_opened(browser, tmp_path):

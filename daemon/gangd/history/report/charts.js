@@ -3,8 +3,9 @@
 
 const GUTTER = 96;
 const PALETTE = ["#3f7fd0", "#e08a2e", "#3fa06b", "#c9505a", "#8a68c4", "#2fa3ad", "#b08f2a", "#c963a5"];
+const WHOLE_NODE = 1e6;
 const EARLIEST_REAL_MS = 1e12;
-const TICKS_S = [0.01, 0.1, 1, 5, 15, 60, 300, 900, 3600, 10800, 21600, 86400, 604800, 2592000, 31536000];
+const TICKS_S = [0.01, 0.1, 1, 5, 15, 60, 300, 900, 3600, 10800, 21600, 86400, 604800, 2592000, 7776000, 31536000];
 
 function colourOf(index) {
   return PALETTE[index] ?? `hsl(${(index * 137.5) % 360} 50% 55%)`;
@@ -57,15 +58,15 @@ function drawAxis(canvas, view) {
 function stack(blocks) {
   const edges = blocks.flatMap((block) => [[block.start, 1, block], [Math.max(block.end, block.start + 0.5), 0, block]]);
   let free = [[0, Infinity]];
-  let top = 1;
+  let top = WHOLE_NODE;
   for (const [, starts, block] of edges.sort((a, b) => a[0] - b[0] || a[1] - b[1])) {
     if (!starts) {
       free = joined([...free, ...block.strips].sort((a, b) => a[0] - b[0]));
       continue;
     }
-    const whole = free.findIndex(([from, to]) => Math.min(to, 1.001) - from >= block.share);
+    const whole = free.findIndex(([from, to]) => Math.min(to, WHOLE_NODE) - from >= block.share);
     block.strips = [];
-    for (let left = block.share, at = Math.max(whole, 0); left > 1e-6; ) {
+    for (let left = block.share, at = Math.max(whole, 0); left > 0; ) {
       const [from, to] = free[at];
       const taken = Math.min(left, to - from);
       block.strips.push([from, from + taken]);
@@ -80,7 +81,7 @@ function stack(blocks) {
 function joined(strips) {
   const result = [];
   for (const [from, to] of strips) {
-    if (result.length && from - result.at(-1)[1] < 1e-6) result.at(-1)[1] = to;
+    if (result.length && from === result.at(-1)[1]) result.at(-1)[1] = to;
     else result.push([from, to]);
   }
   return result;

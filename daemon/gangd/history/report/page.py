@@ -15,6 +15,8 @@ from gangd_schemas.quantities import UNIT, Amounts, format_amounts
 
 _MOST_SAMPLES = 20_000
 _THINNEST_TASK = 0.02
+# Whole numbers, so that the strips of a lane add up exactly.
+_WHOLE_NODE = 10**6
 
 
 def page_of(histories: Mapping[str, Timeline], notes: Sequence[str]) -> str:
@@ -81,7 +83,7 @@ def _job(
         "phase": job.phase,
         "requests": format_amounts(total),
         "waited": job.wait_ms(timeline.end_ms),
-        "blocks": [(*key, round(share, 5)) for key, share in blocks.items()],
+        "blocks": [(*key, max(1, int(share * _WHOLE_NODE))) for key, share in blocks.items()],
         "waits": [(wait.reason, wait.start_ms, wait.end_ms) for wait in job.waits],
         "story": [
             (line.first_ms, line.type, line.reason, line.count, line.message)
