@@ -91,7 +91,7 @@ class Journal:
         # An array's ports depend on the order of binds across jobs, which must be the log's.
         if job.spec.array and position != len(self._records) - 1:
             return None
-        so_far += placements
+        so_far.extend(placements)
         self.decisions += 1
         return self._records[position]
 

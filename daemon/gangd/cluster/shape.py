@@ -1,6 +1,6 @@
 """All that a task asks of a node. Tasks of one shape are interchangeable to the scheduler."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import msgspec
 
@@ -28,9 +28,6 @@ class Constraints(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     tolerations: tuple[Toleration, ...] = ()
     node_affinity: tuple[tuple[LabelTest, ...], ...] = ()
     container: bool = False
-
-    def selects(self, labels: Mapping[str, str]) -> bool:
-        return all(labels.get(key) in allowed for key, allowed in self.selector)
 
     def tolerates(self, taint: Taint) -> bool:
         return any(
