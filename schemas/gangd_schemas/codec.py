@@ -40,7 +40,8 @@ decode_record = msgspec.json.Decoder(AnyRecord).decode
 _decode_inbound = msgspec.json.Decoder(AnyEvent | AnyQuery).decode
 _decode_head = msgspec.json.Decoder(_Head).decode
 _decode_array = msgspec.json.Decoder(list[Raw]).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+"""What decoding a payload may raise."""
 _MOST_ITEMS_SPLIT = 500_000
 
 
@@ -60,7 +61,7 @@ def split_payload(payload: bytes) -> list[Raw]:
         raise too_long
     try:
         items = _decode_array(payload)
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         raise _malformed(error) from None
     if len(items) > limits.EVENTS_PER_MESSAGE:
         raise too_long
@@ -77,7 +78,7 @@ def _has_too_many_items(array: bytes) -> bool:
 
     Without its closing bracket, an array that is short enough fails as truncated instead.
     """
-    with suppress(*_UNREADABLE):
+    with suppress(*UNREADABLE):
         try:
             _longest_array().decode(array.rstrip()[:-1])
         except msgspec.ValidationError:
@@ -89,7 +90,7 @@ def peek_id(item: Raw) -> MessageId | None:
     """The id to put on the refusal of an item that did not decode."""
     try:
         found = _decode_head(item).id
-    except _UNREADABLE:
+    except UNREADABLE:
         return None
     return found if len(str(found)) <= 4 * limits.ID_LENGTH else None
 
@@ -101,7 +102,7 @@ def decode_inbound(item: Raw | bytes) -> AnyEvent | AnyQuery:
         message: AnyEvent | AnyQuery = _decode_inbound(item)
     except msgspec.ValidationError as error:
         raise _explain_item(error, item) from None
-    except _UNREADABLE as error:
+    except UNREADABLE as error:
         raise _malformed(error) from None
     check_inbound(message)
     return message
@@ -134,7 +135,7 @@ def _explain_item(error: msgspec.ValidationError, item: Raw | bytes) -> RefusedE
         document = msgspec.json.decode(item)
     except msgspec.ValidationError:
         return explain(error, None, Message)
-    except _UNREADABLE as unreadable:
+    except UNREADABLE as unreadable:
         return _malformed(unreadable)
     if not isinstance(document, dict):
         return invalid("", f"an event is a JSON object, not {quoted(document)}")

@@ -4,24 +4,18 @@ import pytest
 
 from gangd.cluster import checkpoint, fold
 from gangd.cluster.state import Cluster
-from gangd.engine import Engine
-from gangd.scheduling.policy import Policy
 from gangd_schemas.codec import decode_record, encode
 from tests.engine.rules import check_rules
 from tests.support.chance import seeds
-from tests.support.lab import Lab
 from tests.support.wander import Wander
 
 STEPS = 40
 
 
 def afresh(lab):
-    """A lab in the same state, with nothing cached, that tries every twin."""
-    other = Lab()
-    policy = Policy(lab.engine.scheduler.policy.config)
-    policy.groups_twins = False
-    other.engine = Engine(checkpoint.load(checkpoint.save(lab.cluster)), policy)
-    other.now_ms = lab.now_ms
+    """A copy that tries every twin."""
+    other = lab.copy()
+    other.engine.scheduler.policy.groups_twins = False
     return other
 
 

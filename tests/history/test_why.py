@@ -1,14 +1,12 @@
 import pytest
 
-from gangd.cluster import checkpoint
-from gangd.engine import Engine
 from gangd.history.outlook import recorded_policy
 from gangd.history.why.trials import Trials, changes_that_start
 from gangd_schemas.errors import GangdError
 from tests.history.stories import BUSY, job, node
 from tests.support.chance import seeds
 from tests.support.cli import json_of
-from tests.support.lab import EVICTING, Lab, role
+from tests.support.lab import EVICTING, role
 from tests.support.processes import gangd, wait_until
 from tests.support.wander import Wander
 
@@ -135,15 +133,6 @@ def test_why_is_answered_over_a_broker_alone(services, tmp_path):
     )
 
 
-def lab_like(lab):
-    other = Lab()
-    other.engine = Engine(
-        checkpoint.load(checkpoint.save(lab.cluster)), recorded_policy(lab.cluster)
-    )
-    other.now_ms = lab.now_ms
-    return other
-
-
 def settle_evictions(lab):
     lab.settle()
     while lab.cluster.releasing:
@@ -164,7 +153,7 @@ def test_each_suggested_change_does_start_the_job():
         for waits in waiting[:3]:
             trials = Trials(lab.cluster, recorded_policy(lab.cluster), waits.name, lab.now_ms)
             for change in changes_that_start(trials, lab.engine.scheduler.last_cycle, waits):
-                changed = lab_like(lab)
+                changed = lab.copy()
                 for event in change.events:
                     changed.engine.accept(event, change.sender, lab.now_ms)
                     settle_evictions(changed)

@@ -5,6 +5,7 @@ import yaml
 from gangd.cluster import checkpoint
 from gangd.cluster.state import Cluster
 from gangd.engine import Engine
+from gangd.history.outlook import recorded_policy
 from gangd.manifests.event_files import event_from
 from gangd.manifests.scheduler_config import policy_from
 from gangd_schemas.records import JobBound, JobEvicted
@@ -93,11 +94,14 @@ class Lab:
         self.now_ms = until_ms
         return fresh
 
+    def copy(self):
+        """A lab in the same state, with nothing cached."""
+        other, cluster = Lab(), checkpoint.load(checkpoint.save(self.cluster))
+        other.engine, other.now_ms = Engine(cluster, recorded_policy(cluster)), self.now_ms
+        return other
+
     def restart(self):
-        config = self.engine.scheduler.policy
-        self.engine = Engine(
-            checkpoint.load(checkpoint.save(self.cluster)), type(config)(config.config)
-        )
+        self.engine = self.copy().engine
         return self.settle()
 
     def nodes_of(self, name):

@@ -92,7 +92,7 @@ def verify(
 ) -> Verification:
     """Stops at the first difference. Snapshots on the way are checked against the fold."""
     verifier, found = _Verifier(override), Verification()
-    snapshots = {} if override else _snapshot_seqs(reader)
+    snapshots = set() if override else {seq for seq, _ in reader.snapshots(checkpoint.FORMAT)}
     is_whole_log = until is None or until >= reader.last_seq
     for record in chain(all_records(reader, until), [None] if is_whole_log else []):
         if difference := verifier.compare(record):
@@ -111,7 +111,3 @@ def verify(
                 found.bad_snapshot = record.seq
                 break
     return found
-
-
-def _snapshot_seqs(reader: LogReader) -> dict[int, None]:
-    return {seq: None for seq, _ in reader.snapshots(checkpoint.FORMAT)}

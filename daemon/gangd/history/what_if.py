@@ -209,7 +209,7 @@ def _changed(arrivals: list[Arrival], changes: Changes) -> list[Arrival]:
     def is_kept(record: Record) -> bool:
         if isinstance(record, ConfigLoaded):
             return changes.policy is None
-        is_about_node = record.type.startswith("node.") and not job_of(record)
+        is_about_node = record.type.startswith("node.")
         return not (is_about_node and getattr(record, "name", None) in changes.removed)
 
     start_ms = arrivals[0].at_ms if arrivals else 0

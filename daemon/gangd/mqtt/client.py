@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from gangd.mqtt.broker import Broker
-from gangd.mqtt.link import UNREADABLE, Link, MqttLink, Outgoing
+from gangd.mqtt.link import Link, MqttLink, Outgoing
 from gangd.waiting import Signal, stop_task
 from gangd_schemas import limits
 from gangd_schemas.base import MessageId
-from gangd_schemas.codec import encode
+from gangd_schemas.codec import UNREADABLE, encode
 from gangd_schemas.errors import GangdError, RefusedError, invalid
 from gangd_schemas.events import Event
 from gangd_schemas.queries import DecisionsRead, Heartbeat, Listing, Query, Reply, Status

@@ -10,15 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import aiomqtt
-import msgspec
 
 from gangd.mqtt.broker import Address, Broker
 from gangd.waiting import first_of
 from gangd_schemas.errors import GangdError
 
 KEEPALIVE_S = 10
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-"""What decoding a payload may raise."""
 # More in flight than this costs paho several times the cpu for each.
 _IN_FLIGHT = 20
 _MOST_QUEUED = 50_000

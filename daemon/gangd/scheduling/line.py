@@ -26,7 +26,6 @@ class Line:
     ) -> None:
         self._cycle = cycle
         self._first = first
-        self._evicting = cycle.policy.evicting
         self._heaps: dict[Queue, list[_Entry]] = {}
         self._queue_keys: dict[Queue, Key] = {}
         self._listed: set[Cohort] = set()
@@ -90,7 +89,7 @@ class Line:
         # A job that would only be evicted again lets those go first that would evict it.
         jobs = best[-1].jobs
         at_risk = jobs and any(
-            each.could_take_back(self._cycle, jobs[0]) for each in self._evicting
+            each.could_take_back(self._cycle, jobs[0]) for each in self._cycle.policy.evicting
         )
         return best[0], bool(at_risk), self._queue_keys[queue], best[2]
 

@@ -128,8 +128,7 @@ class _Reservation:
         cycle = self._cycle
         room, freed = cycle.snapshot.future.copy(), dict[Queue, Amounts]()
         # Totals rule most moments out, without a pass over the nodes for each.
-        totals, columns = room.summary()[0], room.layout.columns
-        short = {n: a - int(totals[columns[n]]) for n, a in self._need.least.items() if a}
+        short = room.shortfall(self._need.least)
         for end_ms, binds in _ends_in_order(cycle.cluster.time_limited):
             for bind in binds:
                 room.release(bind)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gangd.cluster.job import Bind
 from gangd.cluster.shape import Shape
 from gangd.scheduling.layout import SLOTS, WHOLE_GPUS, Floats, Index, Ints, Layout, Mask, Request
-from gangd_schemas.quantities import UNIT
+from gangd_schemas.quantities import UNIT, Amounts
 
 _MOST_CACHED_CELLS = 2_000_000
 _LONGEST_JOURNAL = 100_000
@@ -154,6 +154,11 @@ class Room:
             totals = np.maximum(self.free, 0).sum(axis=1, dtype=np.float64) * (1 + 1e-9)
             self._summary = (self.version, totals.tolist(), self.free.max(1, initial=0).tolist())
         return self._summary[1:]
+
+    def shortfall(self, amounts: Amounts) -> Amounts:
+        """What must be freed at the least, wherever it is; not above 0 where there is enough."""
+        totals, columns = self.summary()[0], self.layout.columns
+        return {n: a - int(totals[columns[n]]) for n, a in amounts.items() if n in columns}
 
     def surely_lacks(self, demand: Iterable[tuple[Request, int]]) -> Lack | None:
         """A test that needs no pass over the nodes for each shape."""

@@ -24,7 +24,6 @@ from gangd.scheduling.placement import Slot, capacity_for, fill_in_order, give_b
 from gangd.scheduling.plugin import Freed
 from gangd.scheduling.quota import Excess, into_guarantees, over_capability
 from gangd.scheduling.room import Room
-from gangd_schemas.quantities import Amounts
 
 if TYPE_CHECKING:
     from gangd.scheduling.cycle import Cycle
@@ -61,7 +60,7 @@ class VictimSearch:
             by_priority.setdefault(job.priority, []).append(job)
         # A victim that may preempt in its turn would evict the lower priorities as well.
         passes_on = "preempt" in self._cycle.policy.actions
-        short, highest = self._shortfall(), max(by_priority, default=0)
+        short, highest = self._room.shortfall(self._mix.amounts), max(by_priority, default=0)
         found: list[Eviction] = []
         for priority in sorted(by_priority):
             for job in by_priority[priority]:
@@ -169,7 +168,8 @@ class VictimSearch:
         if not (is_few := is_few and len(units) <= _MOST_UNITS_COMBINED):
             units = [each.whole for each in candidates if each.whole and each.whole.size > 1]
         units.sort(key=lambda unit: (unit.job.priority, *unit.age))
-        sets = sets_that_free(units, self._shortfall(), most_tasks, len(units) if is_few else 1)
+        short = self._room.shortfall(self._mix.amounts)
+        sets = sets_that_free(units, short, most_tasks, len(units) if is_few else 1)
         for chosen in nsmallest(_MOST_SETS_TRIED, islice(sets, _MOST_SETS_LISTED), key=cost_of):
             is_allowed = all(self._can_spare(eviction, u) and eviction.add_all([u]) for u in chosen)
             if is_allowed and self._has_room(eviction) and not self._excess(eviction):
@@ -180,12 +180,6 @@ class VictimSearch:
 
     def _can_spare(self, eviction: Eviction, unit: Unit) -> bool:
         return unit.is_whole or any(eviction.singles(self._candidates[unit.job], unit.binds))
-
-    def _shortfall(self) -> Amounts:
-        """What must be freed at the least, wherever it is."""
-        totals, columns = self._room.summary()[0], self._room.layout.columns
-        amounts = self._mix.amounts.items()
-        return {name: n - int(totals[columns[name]]) for name, n in amounts if name in columns}
 
     def _excess(self, eviction: Eviction) -> Excess | None:
         queue, freed = self._claimant.queue, eviction.freed

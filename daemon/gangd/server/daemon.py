@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from gangd.cluster.validation import forbidden
-from gangd.mqtt.link import UNREADABLE, Link, LinkDownError, Outgoing
+from gangd.mqtt.link import Link, LinkDownError, Outgoing
 from gangd.scheduling.policy import Policy
 from gangd.server.claim import PrefixClaim
 from gangd.server.explainer import Explainer
@@ -25,7 +25,7 @@ from gangd.waiting import Signal, first_of
 from gangd_eventstore.schema import new_epoch
 from gangd_eventstore.writer import Batch
 from gangd_schemas import limits
-from gangd_schemas.codec import encode
+from gangd_schemas.codec import UNREADABLE, encode
 from gangd_schemas.errors import RefusedError, quoted
 from gangd_schemas.events import Event, NodeJoined
 from gangd_schemas.names import ADMIN, NODE_PREFIX, is_sender

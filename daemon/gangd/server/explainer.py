@@ -1,20 +1,18 @@
 """Answering `why.read` from the log, in a thread, so that no round waits for it."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 
 from msgspec import Raw
 
 from gangd.history.log import load_state
 from gangd.server.intake import refusal_of
+from gangd.server.queries import query_failure
 from gangd_eventstore.writer import LogWriter
 from gangd_schemas.base import MessageId
 from gangd_schemas.codec import encode
 from gangd_schemas.errors import RefusedError
 from gangd_schemas.queries import Reply, WhyRead
-
-log = logging.getLogger("gangd")
 
 
 class Explainer:
@@ -49,7 +47,4 @@ class Explainer:
         except RefusedError as error:
             return Reply(query.id, error=refusal_of(error))
         except Exception as error:
-            # Answers come from plugins, and one that raises must not stop the daemon.
-            log.exception("%s failed", query.type)
-            failure = RefusedError("unavailable", f"the query failed: {error!r}")
-            return Reply(query.id, error=refusal_of(failure))
+            return Reply(query.id, error=refusal_of(query_failure(query, error)))

@@ -54,6 +54,12 @@ def _check_epoch(given: str | None, epoch: str) -> None:
         raise RefusedError("stale", f"the log was restored, and its epoch is now {epoch}")
 
 
+def query_failure(query: queries.Query, error: Exception) -> RefusedError:
+    """Some answers come from plugins, and one that raises must not stop the daemon."""
+    log.error("%s failed", query.type, exc_info=error)
+    return RefusedError("unavailable", f"the query failed: {error!r}")
+
+
 class Queries:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -66,9 +72,7 @@ class Queries:
         except GangdError:
             raise
         except Exception as error:
-            # Some answers come from plugins, and one that raises must not stop the daemon.
-            log.exception("%s failed", query.type)
-            raise RefusedError("unavailable", f"the query failed: {error!r}") from None
+            raise query_failure(query, error) from None
 
     async def _answer(self, sender: str, query: queries.Query, now_ms: int) -> Raw:
         engine, cluster, epoch = self._ledger.engine, self._ledger.cluster, self._ledger.epoch

@@ -52,11 +52,8 @@ class Reclaim(EvictingAction):
 
 def _scarce_for(cycle: Cycle, claimant: Job) -> list[str]:
     """What the cluster as a whole lacks for it; all that it asks for, if it is only scattered."""
-    need, room = cycle.backlog.cohort_of[claimant].need, cycle.snapshot.future
-    totals, columns = room.summary()[0], room.layout.columns
-    short = [
-        name for name, amount in need.least.items() if amount and amount > totals[columns[name]]
-    ]
+    need = cycle.backlog.cohort_of[claimant].need
+    short = [name for name, n in cycle.snapshot.future.shortfall(need.least).items() if n > 0]
     return short or list(need.wanted)
 
 
